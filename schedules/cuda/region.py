@@ -1,0 +1,121 @@
+"""The region layer in one launch, reading and writing each value once.
+
+A warp decodes eight boxes, with its lanes along the channels, so that the rows are written in order. In NCHW a box's
+channels lie far apart, so the block first copies its boxes to shared memory, with the lanes along the cells.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import attrs
+from tvm import te, tirx
+
+from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, select
+from tvm_vision.ops.region import FIRST_CLASS, OBJECTNESS, Region, softmax
+
+from .. import ir
+from .threads import WARP, Block, kernel, shuffle, warp_reduce
+
+if TYPE_CHECKING:
+    from . import CudaSchedule
+
+
+@attrs.frozen
+class RegionConfig:
+    boxes: int = 8
+    """For each warp. At most 8, because a lane decodes one coordinate."""
+    softmax_boxes: int = 2
+    warps: int = 4
+    staged_channels: int = 96
+    """NCHW boxes with more channels than this get a second, larger tile, and past that are read where they lie."""
+
+
+def region(request: Region, schedule: "CudaSchedule") -> te.Tensor:
+    config = schedule.config(RegionConfig)
+    boxes, channels = config.softmax_boxes if request.is_softmax else config.boxes, request.shape[2]
+    with ir.Program("region") as program:
+        rows = program.array("rows", request.shape, dtype_of(request.x))
+        with ir.cases() as case:
+            if request.layout == "NCHW":
+                for room in (config.staged_channels, 47_000 // WARP // (bits_of(request.dtype) // 8)):
+                    with case(channels <= room):
+                        _transposing(request, rows, boxes, room)
+            with case():
+                _direct(request, rows, boxes, config.warps)
+    return rows.tensor
+
+
+def _direct(request: Region, rows: ir.Array, boxes: int, warps: int) -> None:
+    batch = request.shape[0]
+    anchors, groups = request.anchors.shape[0], tirx.ceildiv(request.cells, boxes)
+    with kernel(tirx.ceildiv(batch * groups * anchors, warps), warps * WARP) as block:
+        job = block.index * warps + block.warp
+        with ir.when(job < batch * groups * anchors):
+            b, anchor = ir.let(job // anchors // groups), ir.let(job % anchors)
+            first = ir.let(job // anchors % groups * boxes)
+
+            def read(box: Expr, channel: Expr) -> Expr:
+                return request.logit(b, tirx.min(first + box, request.cells - 1), anchor, channel)
+
+            _decode(request, block, rows, (b, first, anchor), boxes, read)
+
+
+def _transposing(request: Region, rows: ir.Array, boxes: int, room: int) -> None:
+    batch, _, channels = request.shape
+    anchors, groups, batched = request.anchors.shape[0], tirx.ceildiv(request.cells, WARP), 8
+    with kernel(batch * groups * anchors, WARP // boxes * WARP) as block:
+        tile = block.shared("tile", (room, WARP + 1), request.dtype)
+        b, anchor = ir.let(block.index // anchors // groups), ir.let(block.index % anchors)
+        first = ir.let(block.index // anchors % groups * WARP)
+        cell, logits = tirx.min(first + block.lane, request.cells - 1), ir.local("logits", batched, request.dtype)
+        for base in ir.loop(block.warp, channels, block.warps * batched):
+            for i in ir.unroll(batched):
+                logits[i] = request.logit(b, cell, anchor, tirx.min(base + i * block.warps, channels - 1))
+            for i in ir.unroll(batched):
+                with ir.when(base + i * block.warps < channels):
+                    tile[base + i * block.warps, block.lane] = logits[i]
+        block.sync()
+        own = block.warp * boxes
+        _decode(request, block, rows, (b, first + own, anchor), boxes, lambda box, channel: tile[channel, own + box])
+
+
+def _decode(
+    request: Region,
+    block: Block,
+    rows: ir.Array,
+    origin: tuple[Expr, Expr, Expr],
+    boxes: int,
+    read: Callable[[Expr, Expr], Expr],
+) -> None:
+    """One warp's boxes: consecutive cells from an origin of (image, cell, anchor). `read(box, channel)` is a logit."""
+    (b, first, anchor), channels = origin, request.shape[2]
+
+    def write(box: Expr, channel: Expr, value: Expr) -> None:
+        with ir.when(first + box < request.cells):
+            rows[b, (first + box) * request.anchors.shape[0] + anchor, channel] = value
+
+    box, channel = block.lane // 4 % boxes, block.lane % 4
+    logit, own_objectness = ir.let(read(box, channel)), ir.let(tirx.sigmoid(read(box, OBJECTNESS)))
+    with ir.when(block.lane < 4 * boxes):
+        write(box, channel, request.coordinate(logit, first + box, anchor, channel))
+    objectness = [shuffle(own_objectness, 4 * i) for i in range(boxes)]
+    terms = _softmax_terms(request, block, boxes, read) if request.is_softmax else None
+    for channel in ir.loop(OBJECTNESS + block.lane, channels, WARP):
+        for i, logit in enumerate([ir.let(read(i, channel)) for i in range(boxes)]):
+            probability = softmax(logit, *terms[i]) if terms else tirx.sigmoid(logit)
+            score = ir.let(request.class_score(objectness[i], probability))
+            write(i, channel, select(channel == OBJECTNESS, objectness[i], score))
+
+
+def _softmax_terms(request: Region, block: Block, boxes: int, read: Callable[[Expr, Expr], Expr]) -> list[tuple[Expr, Expr]]:
+    def reduce(start: float, combine: Callable[[Expr, Expr], Expr], term: Callable[[int, Expr], Expr]) -> list[Expr]:
+        parts = [ir.variable(cast(start, request.dtype)) for _ in range(boxes)]
+        for channel in ir.loop(FIRST_CLASS + block.lane, request.shape[2], WARP):
+            for i, part in enumerate(parts):
+                part.value = combine(part.value, term(i, read(i, channel)))
+        return [warp_reduce(part.value, combine) for part in parts]
+
+    peaks = reduce(float("-inf"), tirx.max, lambda _, logit: logit)
+    totals = reduce(0, operator.add, lambda i, logit: tirx.exp(logit - peaks[i]))
+    return list(zip(peaks, totals, strict=True))

@@ -1,0 +1,38 @@
+"""Writing the fields of `Detections`, on any target."""
+
+from tvm_vision.ops.boxes import Box
+from tvm_vision.ops.definition import Results
+from tvm_vision.ops.expr import Expr, dtype_of
+from tvm_vision.ops.suppression import MergeClasses
+
+from . import ir
+
+
+class DetectionTable:
+    def __init__(self, program: ir.Program, request: MergeClasses) -> None:
+        self._request = request
+        shape = request.scores.shape[0], request.limit
+        self._fields = {
+            "boxes": program.array("top_boxes", (*shape, 4), dtype_of(request.boxes)),
+            "scores": program.array("top_scores", shape, dtype_of(request.scores)),
+            "classes": program.array("top_classes", shape, "int32"),
+            "indices": program.array("top_indices", shape, "int32"),
+        }
+        self.count = program.array("top_count", shape[:1], "int32")
+
+    def write(self, b: Expr, row: Expr, index: Expr, c: Expr) -> None:
+        request = self._request
+        label = c if request.labels is None else request.labels[b, index]
+        self._set(b, row, Box.at(request.boxes, b, index), request.scores[b, index, c], label, index)
+
+    def pad(self, b: Expr, row: Expr) -> None:
+        self._set(b, row, Box(0, 0, 0, 0), 0, -1, -1)
+
+    def results(self) -> Results:
+        return {name: array.tensor for name, array in (self._fields | {"count": self.count}).items()}
+
+    def _set(self, b: Expr, row: Expr, box: Box, score: Expr, label: Expr, index: Expr) -> None:
+        boxes, scores, classes, indices = self._fields.values()
+        for corner, value in enumerate(box):
+            boxes[b, row, corner] = value
+        scores[b, row], classes[b, row], indices[b, row] = score, label, index

@@ -1,0 +1,90 @@
+"""Every operator test runs on the CPU, and on CUDA: a real GPU if there is one, else the emulator."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests import emulator
+from tests.backends import HAS_GPU, Backend
+from tvm_vision.api import call
+from tvm_vision.compiler import targets
+from tvm_vision.runtime import places
+
+_EMULATED = ["emulator-forward", "emulator-backward"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache(request):
+    """Modules go to pytest's cache folder, so that tests leave the user's alone and a second run is quick."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", os.environ.get("TEST_MODULES") or str(request.config.cache.mkdir("modules")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_memory(monkeypatch):
+    """Results and scratch start out as garbage, so that whatever a kernel fails to write shows."""
+
+    def poisoning(empty, fill):
+        def poisoned(place, shape, dtype):
+            array = empty(place, shape, dtype)
+            fill(array.reshape(-1))
+            return array
+
+        return poisoned
+
+    for place, fill in (
+        (places.NumPyPlace, lambda flat: flat.view("uint8").fill(0xA5)),
+        (places.TorchPlace, lambda flat: flat.numel() and flat.view(torch.uint8).fill_(0xA5)),
+    ):
+        monkeypatch.setattr(place, "empty", poisoning(place.empty, fill))
+
+
+@pytest.fixture
+def emulate(monkeypatch):
+    """`emulate(order, arch)` sends NumPy arrays through the CUDA schedules, on the emulator."""
+
+    def start(order, arch="sm_90"):
+        emulator.set_order(order)
+        monkeypatch.setattr(places.place_of(np.empty(0), "x"), "target", f"emulated:{arch}")
+        monkeypatch.setattr(call, "parse_target", parse_target)
+
+    def parse_target(name):
+        kind, _, arch = name.partition(":")
+        return emulator.EmulatedCuda(arch) if kind == "emulated" else targets.parse_target(name)
+
+    return start
+
+
+def _backend(name, emulate):
+    if name.startswith("emulator"):
+        emulate(name.removeprefix("emulator-"))
+    return Backend(name)
+
+
+@pytest.fixture(params=["cpu", *(["gpu"] if HAS_GPU else _EMULATED)])
+def on(request, emulate):
+    return _backend(request.param, emulate)
+
+
+@pytest.fixture(params=["cpu", "gpu" if HAS_GPU else "emulator-shuffled"])
+def once(request, emulate):
+    """As `on`, with the emulator in one order only: for large inputs, and for options that no barrier depends on."""
+    return _backend(request.param, emulate)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    """Real pictures and network outputs, which are not ours to ship."""
+    folder = Path(os.environ.get("TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set TEST_DATA to the folder of real inputs")
+    return folder

@@ -1,0 +1,125 @@
+// Runs a kernel's threads as fibres, one block at a time.
+//
+// A thread runs until it has to wait, and a warp runs on until all of it waits at a barrier, so whoever goes first gets
+// as far ahead of the others as CUDA allows. `set_order` decides who that is, among lanes, warps and blocks alike.
+#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "cuda.h"
+
+namespace emulator {
+__thread Thread* current;
+
+namespace {
+enum Order { kForward, kBackward, kShuffled };
+enum State { kReady, kAtWarp, kAtBarrier, kDone };
+constexpr size_t kStackBytes = 1 << 17, kGuardBytes = 4096;
+constexpr unsigned char kPoison = 0xA5;
+
+struct Fibre : Thread {
+  jmp_buf resume;
+  State state;
+  uint64_t offered;
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+};
+
+std::mutex one_launch;
+Order order;
+std::mt19937 generator;
+std::vector<std::unique_ptr<Fibre>> fibres;
+jmp_buf scheduler;
+void (*body)(void*);
+void* closure;
+uint64_t exchanged[32][32];
+int barrier_vote;
+
+void wait(State state, uint64_t offered = 0) {
+  Fibre* self = static_cast<Fibre*>(current);
+  self->state = state, self->offered = offered;
+  if (!_setjmp(self->resume)) _longjmp(scheduler, 1);
+}
+
+void resume(Fibre* fibre) {
+  current = fibre;
+  if (!_setjmp(scheduler)) _longjmp(fibre->resume, 1);
+}
+
+void live() {
+  for (;;) wait(kDone), body(closure);
+}
+
+void create(std::unique_ptr<Fibre>& fibre) {
+  fibre = std::make_unique<Fibre>();
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fibre->stack.get(), 0, kStackBytes};
+  makecontext(&context, live, 0);
+  current = fibre.get();
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+std::vector<unsigned> ordered(unsigned count) {
+  std::vector<unsigned> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  if (order == kBackward) std::reverse(numbers.begin(), numbers.end());
+  if (order == kShuffled) std::shuffle(numbers.begin(), numbers.end(), generator);
+  return numbers;
+}
+
+// Returns whether the warp's lanes all stopped in the same way.
+bool run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
+  for (auto* first = &fibres[warp * 32];;) {
+    for (unsigned lane : lanes) resume(first[lane].get());
+    for (unsigned lane = 0; lane < 32; ++lane) {
+      if (first[lane]->state != first[0]->state) return false;
+      exchanged[warp][lane] = first[lane]->offered;
+    }
+    if (first[0]->state != kAtWarp) return true;
+  }
+}
+
+const char* run_block(unsigned threads) {
+  do {
+    std::vector<unsigned> lanes = ordered(32);
+    for (unsigned warp : ordered(threads / 32))
+      if (!run_warp(warp, lanes)) return "only part of a warp reached a collective call";
+    barrier_vote = 0;
+    for (unsigned thread = 0; thread < threads; ++thread) {
+      if (fibres[thread]->state != fibres[0]->state) return "only part of a block reached a barrier";
+      barrier_vote |= fibres[thread]->offered;
+    }
+  } while (fibres[0]->state != kDone);
+  return nullptr;
+}
+}  // namespace
+
+int barrier(int vote) { return wait(kAtBarrier, vote != 0), barrier_vote; }
+
+const uint64_t* exchange(uint64_t value) { return wait(kAtWarp, value), exchanged[current->thread.x / 32]; }
+
+const char* launch(unsigned blocks, unsigned threads, size_t shared_bytes, void (*run)(void*), void* argument) {
+  if (threads % 32 || threads > 1024) return "a block is at most 32 whole warps";
+  std::lock_guard lock(one_launch);
+  body = run, closure = argument;
+  while (fibres.size() < threads) create(fibres.emplace_back());
+  std::vector<unsigned char> shared(shared_bytes + kGuardBytes, kPoison);
+  for (unsigned block : ordered(blocks)) {
+    std::fill_n(shared.begin(), shared_bytes, kPoison);
+    for (unsigned thread = 0; thread < threads; ++thread)
+      static_cast<Thread&>(*fibres[thread]) = {dim3(thread), dim3(block), shared.data()};
+    if (const char* error = run_block(threads)) return fibres.clear(), error;
+  }
+  bool is_intact = std::count(shared.begin() + shared_bytes, shared.end(), kPoison) == kGuardBytes;
+  return is_intact ? nullptr : "a write past the end of shared memory";
+}
+}  // namespace emulator
+
+extern "C" void set_order(int order) { emulator::order = emulator::Order(order), emulator::generator.seed(0); }

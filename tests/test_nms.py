@@ -1,0 +1,187 @@
+import json
+
+import cv2
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+import tvm_vision as tv
+from tvm_vision.selfcheck.samples import clustered_boxes, scores
+
+A, F = [0, 0, 10, 10], [50, 50, 60, 60]
+NAN, INF = float("nan"), float("inf")
+
+SMALL_CASES = {
+    "a limit of 0": ([A, F], [0.9, 0.8], {"max_output": 0}, []),
+    "negative scores": ([A, F], [-2, -1], {}, [1, 0]),
+    "a score of -inf": ([A, F], [-INF, 0], {}, [1, 0]),
+    "a tie": ([A, [1, 0, 11, 10]], [0.5, 0.5], {}, [0]),
+    "a tie of zeros": ([A, [1, 0, 11, 10]], [-0.0, 0.0], {}, [0]),
+    "IoU at the threshold": ([A, [0, 0, 10, 5]], [0.9, 0.8], {}, [0, 1]),
+    "a score at the threshold": ([A, F], [0.3, 0.7], {"score_threshold": 0.3}, [1]),
+    "a threshold of 0": ([A, A, F], [3, 2, 1], {"iou_threshold": 0}, [0, 2]),
+    "edges that meet": ([A, [10, 0, 20, 10]], [2, 1], {"iou_threshold": 0}, [0, 1]),
+    "a threshold of 1": ([A, A], [2, 1], {"iou_threshold": 1}, [0, 1]),
+    "a NaN score": ([A, F, [20, 20, 30, 30]], [0.5, NAN, 0.9], {}, [2, 0]),
+    "empty boxes": ([[5, 5, 5, 5], [5, 5, 5, 5], A], [3, 2, 1], {"iou_threshold": 0}, [0, 1, 2]),
+    "flipped boxes": ([[10, 10, 0, 0], [10, 10, 0, 0], A], [3, 2, 1], {"iou_threshold": 0}, [0, 1, 2]),
+    "NaN and infinite boxes": ([[NAN, 0, 10, 10], [-INF, -INF, INF, INF], A, A], [4, 3, 2, 1], {}, [0, 1, 2]),
+    "a suppressed box suppresses nothing": ([A, [3, 0, 13, 10], [6, 0, 16, 10]], [3, 2, 1], {}, [0, 2]),
+}
+
+
+def chain(n):
+    """Each box is suppressed by the one before it, if that one was kept."""
+    return np.float32(A) + 3 * np.arange(n, dtype="float32")[:, None] * np.float32([1, 0, 1, 0])
+
+
+def falling(n):
+    return np.arange(n, 0, -1, dtype="float32")
+
+
+@pytest.mark.parametrize("name", SMALL_CASES)
+def test_small_cases(once, name):
+    boxes, values, options, expected = SMALL_CASES[name]
+    boxes, values, options = np.float32(boxes), np.float32(values), {"iou_threshold": 0.5, **options}
+    assert once.check("nms", boxes, values, **options).tolist() == expected
+    found = once.check("multiclass_nms", boxes[None], values[None, :, None], **options)
+    assert found.indices[0, : found.count[0]].tolist() == expected
+
+
+def test_a_huge_limit_sizes_nothing(once):
+    boxes, values = np.float32([A, F]), falling(2)
+    assert once.nms(boxes, values, 0.5, max_output=2**63 - 1).tolist() == [0, 1]
+    assert once.multiclass_nms(boxes[None], values[None, :, None], 0.5, max_per_class=2**63 - 1).count == [2]
+
+
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16])
+def test_half_precision_is_computed_in_float32(once, dtype):
+    boxes = np.array([[0, 0, 400, 400]] * 2, dtype)
+    assert once.nms(boxes, np.array([0.9, 0.8], dtype), 0.5).tolist() == [0]
+
+
+def test_float64_is_computed_in_float64(once, rng):
+    boxes = np.array([A, [0, 0, 10, 5 + 1e-12], F, F])
+    assert once.nms(boxes, np.array([4, 3, 1, 1 + 1e-12]), 0.5).tolist() == [0, 3]
+    boxes = clustered_boxes(rng, 1500).astype("float64")
+    once.check("nms", boxes, rng.random(1500), 0.5)
+    once.check("multiclass_nms", boxes[None], rng.random((1, 1500, 2)), 0.5)
+
+
+def test_iou_is_rounded_exactly(once, rng):
+    """With the threshold at a pair's IoU, or one step below, any fused or approximate operation changes the answer."""
+    for pair in rng.uniform([0, 0, 60, 60], [40, 40, 100, 100], (150, 2, 4)).astype("float32"):
+        (iou,) = tv.reference.suppression.iou(pair[0], pair[1:], 0)
+        assert len(once.nms(pair, falling(2), iou)) == 2
+        assert len(once.nms(pair, falling(2), np.nextafter(iou, np.float32(0)))) == 1
+
+
+@pytest.mark.parametrize("n", [0, 1, 31, 33, 127, 129, 255, 256, 257, 513, 1025, 4097])
+def test_sizes_beside_a_tile(on, rng, n):
+    boxes = clustered_boxes(rng, n)
+    on.check("nms", boxes, scores(rng, n).round(2), 0.5)
+    on.check("multiclass_nms", boxes[None], scores(rng, 1, n, 2).round(2), 0.5, max_output=1000)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_output": 450}, {"score_threshold": 0.6}], ids=str)
+def test_several_chunks(on, rng, options):
+    on.check("nms", clustered_boxes(rng, 9000), scores(rng, 9000), 0.4, **options)
+
+
+def test_a_long_chain(on):
+    assert on.nms(chain(4200), falling(4200), 0.5).tolist() == list(range(0, 4200, 2))
+    on.check("multiclass_nms", chain(700)[None], falling(700)[None, :, None], 0.5, max_output=400)
+
+
+def test_no_overlap(once, rng):
+    assert len(once.check("nms", chain(8500), scores(rng, 8500), 0.9)) == 8500
+
+
+def test_many_copies_of_a_box(once):
+    n = 70_000 if "emulator" in once.name else 371_000
+    assert once.nms(np.tile(np.float32(A), (n, 1)), falling(n), 0.5).tolist() == [0]
+
+
+def test_many_copies_in_many_classes(once):
+    n = 2000 if "emulator" in once.name else 51_150
+    found = once.multiclass_nms(np.tile(np.float32(A), (1, n, 1)), np.ones((1, n, 90), "float32"), 0.5)
+    assert found.count == [90]
+    assert found.classes[0, :90].tolist() == list(range(90))
+    assert not found.indices[0, :90].any()
+
+
+@pytest.mark.parametrize(("box_format", "offset"), [("xywh", 0), ("cxcywh", 1)])
+def test_box_formats(once, rng, box_format, offset):
+    boxes = rng.uniform([0, 0, -1, -1], [40, 40, 12, 12], (600, 4)).round(1).astype("float32")
+    once.check("nms", boxes, scores(rng, 600), 0.1, box_format=box_format, offset=offset)
+    once.check("multiclass_nms", boxes[None], scores(rng, 1, 600, 2), 0.1, box_format=box_format, offset=offset)
+
+
+def test_batched(on, rng):
+    labels = rng.choice([-1, 0, 7, 2**40, 2**40 + 2**32], 4500)
+    on.check("batched_nms", clustered_boxes(rng, 4500), scores(rng, 4500), labels, 0.5)
+
+
+def test_labels_may_be_floats(once, rng):
+    once.check("batched_nms", clustered_boxes(rng, 300), scores(rng, 300), scores(rng, 300).round(1), 0.5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"max_per_class": 7}, {"max_output": 2000, "score_threshold": 0.5}, {"class_agnostic": True}],
+    ids=str,
+)
+def test_multiclass(on, rng, options):
+    boxes, values = np.stack([clustered_boxes(rng, 420, 2) for _ in range(2)]), scores(rng, 2, 420, 18).round(2)
+    values[rng.random(values.shape) < 0.05] = NAN
+    values[1, :50] = NAN
+    on.check("multiclass_nms", boxes, values, 0.5, **options)
+
+
+def test_more_classes_than_blocks(once, rng):
+    boxes = np.stack([clustered_boxes(rng, 9) for _ in range(30)])
+    once.check("multiclass_nms", boxes, scores(rng, 30, 9, 37), 0.5, score_threshold=0.9, max_output=20)
+
+
+@pytest.mark.parametrize("agnostic", [False, True])
+@pytest.mark.parametrize("shape", [(0, 5, 3), (2, 0, 3), (2, 5, 0)], ids=str)
+def test_multiclass_of_nothing(once, shape, agnostic):
+    boxes, values = np.ones((*shape[:2], 4), "float32"), np.ones(shape, "float32")
+    assert not once.check("multiclass_nms", boxes, values, 0.5, class_agnostic=agnostic).count.any()
+
+
+def test_random_boxes_on_a_coarse_grid(once, rng):
+    """Whole numbers make ties, empty boxes and an IoU at the threshold common."""
+    for _ in range(30):
+        n, iou = int(2 ** rng.uniform(0, 10)), rng.choice([0, 0.2, 0.25, 0.5, 1 / 3])
+        corner = rng.integers(12, size=(n, 2))
+        boxes = np.hstack([corner, corner + rng.integers(-1, 7, (n, 2))]).astype("float32")
+        values, most = rng.integers(-3, 4, (n, 3)).astype("float32"), rng.integers(2 * n)
+        once.check("nms", boxes, values[:, 0], iou, max_output=most, score_threshold=rng.integers(-4, 3))
+        once.check("multiclass_nms", boxes[None], values[None], iou, max_output=most)
+
+
+def test_reference_against_torchvision(rng):
+    boxes, values, labels = clustered_boxes(rng, 1500), scores(rng, 1500), rng.integers(4, size=1500)
+    tensors = [torch.from_numpy(array) for array in (boxes, values, labels)]
+    assert tv.reference.nms(boxes, values, 0.5).tolist() == torchvision.ops.nms(*tensors[:2], 0.5).tolist()
+    assert tv.reference.batched_nms(boxes, values, labels, 0.5).tolist() == torchvision.ops.batched_nms(*tensors, 0.5).tolist()
+
+
+def test_reference_against_opencv(rng):
+    boxes, values = rng.integers([0, 0, 5, 5], [90, 90, 40, 40], (400, 4)), scores(rng, 400)
+    found = tv.reference.nms(boxes.astype("float32"), values, 0.37, score_threshold=0.2, box_format="xywh")
+    assert found.tolist() == cv2.dnn.NMSBoxes(boxes.tolist(), values.tolist(), 0.2, 0.37).tolist()
+
+
+def test_reference_against_onnx_topk_cases(outside_data):
+    cases = np.load(outside_data / "onnx_node_cases.npz")
+    names = {key.split("/")[0] for key in cases if key.startswith("top_k")}
+    assert len(names) == 7
+    for name in names:
+        attributes = json.loads(str(cases[f"{name}/params"]))
+        x, (k,) = cases[f"{name}/in_x"], cases[f"{name}/in_k"]
+        _, indices = tv.reference.topk(x, k, attributes.get("axis", -1), largest=attributes.get("largest", 1))
+        np.testing.assert_array_equal(indices, cases[f"{name}/out_indices"])

@@ -1,0 +1,28 @@
+"""Exact, fast detection operators for CUDA and CPU, written in Apache TVM.
+
+Names are imported on first use, so that the command line and `tvm_vision.reference` start without TVM.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .public import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+_SUBMODULES = ("api", "cli", "compiler", "ops", "public", "reference", "results", "runtime", "schedules")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    public = importlib.import_module(".public", __name__)
+    if name != "__all__" and name not in public.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(public, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__getattr__("__all__"), *_SUBMODULES, "__version__"]

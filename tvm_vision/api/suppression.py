@@ -1,0 +1,116 @@
+"""Non-maximum suppression."""
+
+import math
+from typing import Any
+
+from tvm_vision.results import Detections
+from tvm_vision.runtime.places import Array, place_of
+
+from . import checks
+from .call import call
+
+_BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
+
+
+def nms(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: float,
+    *,
+    score_threshold: float | None = None,
+    max_output: int | None = None,
+    box_format: str = "xyxy",
+    offset: int = 0,
+) -> Array:
+    """Greedy non-maximum suppression. Returns the int64 indices of the kept boxes, by falling score.
+
+    `boxes` is [N, 4] and `scores` is [N]. A kept box suppresses another when their IoU is `>` `iou_threshold`. Only
+    scores `>` `score_threshold` take part; NaN never does. Of equal scores, the lower index comes first. `box_format`
+    is "xyxy", "xywh" or "cxcywh". `offset=1` adds one to widths and heights, as R-CNN code does.
+
+    The length of the result depends on the data, so this waits for the GPU.
+    """
+    return _suppress(boxes, scores, (), iou_threshold, score_threshold, max_output, box_format, offset)
+
+
+def batched_nms(
+    boxes: Array,
+    scores: Array,
+    idxs: Array,
+    iou_threshold: float,
+    *,
+    score_threshold: float | None = None,
+    max_output: int | None = None,
+    box_format: str = "xyxy",
+    offset: int = 0,
+) -> Array:
+    """`nms`, where a box suppresses only those with the same label in `idxs` [N]. Labels may be any numbers."""
+    return _suppress(boxes, scores, (idxs,), iou_threshold, score_threshold, max_output, box_format, offset)
+
+
+def multiclass_nms(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: float,
+    *,
+    score_threshold: float | None = None,
+    max_per_class: int | None = None,
+    max_output: int = 300,
+    class_agnostic: bool = False,
+    box_format: str = "xyxy",
+    offset: int = 0,
+) -> Detections:
+    """`nms` in every class of `boxes` [B, N, 4] and `scores` [B, N, C], with results of a fixed shape.
+
+    Each image reports its best `max_output` survivors, by falling score, then lower box, then lower class. A box may
+    be kept under several classes. `class_agnostic` gives each box only its best class, and suppresses across classes.
+    """
+    place = place_of(boxes, "boxes")
+    boxes, box_dtype = checks.tensor(place, "boxes", boxes, checks.FLOATS, "B", "N", 4)
+    scores, score_dtype = checks.tensor(place, "scores", scores, checks.FLOATS, *boxes.shape[:2], "C")
+    if class_agnostic and max_per_class is not None:
+        raise ValueError(f"max_per_class: expected None with class_agnostic, got {max_per_class!r}; use max_output")
+    fields = call(
+        place,
+        "multiclass_nms",
+        boxes,
+        scores,
+        *selection(iou_threshold, score_threshold, max_per_class, max_output),
+        box_dtype=box_dtype,
+        score_dtype=score_dtype,
+        class_agnostic=bool(class_agnostic),
+        box_format=checks.choice("box_format", box_format, _BOX_FORMATS),
+        offset=checks.choice("offset", offset, (0, 1)),
+    )
+    return Detections(*fields)
+
+
+def selection(iou: Any, score: Any, max_per_class: Any, max_output: Any) -> tuple[float, float, int, int]:
+    """The run-time arguments of every operator that returns `Detections`."""
+    limits = checks.limit("max_per_class", max_per_class), checks.integer("max_output", max_output)
+    return *_thresholds(iou, score), *limits
+
+
+def _thresholds(iou: Any, score: Any) -> tuple[float, float]:
+    """Kernels take NaN for no score threshold, because even -inf would shut out a score."""
+    return checks.real("iou_threshold", iou, 0), math.nan if score is None else checks.real("score_threshold", score)
+
+
+def _suppress(
+    boxes: Array, scores: Array, labels: tuple[Array, ...], iou: Any, score: Any, most: Any, box_format: str, offset: int
+) -> Array:
+    place = place_of(boxes, "boxes")
+    boxes, box_dtype = checks.tensor(place, "boxes", boxes, checks.FLOATS, "N", 4)
+    scores, score_dtype = checks.tensor(place, "scores", scores, checks.FLOATS, boxes.shape[0])
+    options = {
+        "box_dtype": box_dtype,
+        "score_dtype": score_dtype,
+        "box_format": checks.choice("box_format", box_format, _BOX_FORMATS),
+        "offset": checks.choice("offset", offset, (0, 1)),
+    }
+    if labels:
+        idxs, options["idx_dtype"] = checks.tensor(place, "idxs", labels[0], checks.NUMBERS, boxes.shape[0])
+        labels = (idxs,)
+    scalars = *_thresholds(iou, score), checks.limit("max_output", most)
+    indices, count = call(place, "batched_nms" if labels else "nms", boxes, scores, *labels, *scalars, **options)
+    return place.leading(indices, place.number(count))

@@ -1,0 +1,115 @@
+"""The one place where a definition meets a schedule.
+
+The result is a single function: (arguments..., results..., scratch). It allocates nothing, so a call can be captured
+in a CUDA graph, and calls on different streams share no state.
+"""
+
+import inspect
+import itertools
+from typing import Any
+
+import attrs
+import tvm_ffi
+from tvm import s_tir, te, tirx
+
+from tvm_vision.ops import DEFINITIONS
+from tvm_vision.ops.definition import Inputs
+from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, product, substitute
+from tvm_vision.runtime.signature import SCRATCH_DTYPE, Parameter, Signature
+from tvm_vision.schedules import ir
+from tvm_vision.schedules.base import TargetSchedule
+from tvm_vision.schedules.stages import is_inlined, stages_behind
+
+from .formulas import formula
+from .variant import Variant
+
+_ALIGNMENT = 128
+
+
+@attrs.frozen(eq=False)
+class Lowered:
+    function: tirx.PrimFunc
+    signature: Signature
+
+
+def defaults(operator: str) -> dict[str, Any]:
+    """An operator's structural options, with their default values."""
+    if operator not in DEFINITIONS:
+        raise ValueError(f"unknown operator {operator!r}: expected one of {', '.join(DEFINITIONS)}")
+    parameters = inspect.signature(DEFINITIONS[operator]).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+def lower(variant: Variant, schedule: TargetSchedule) -> Lowered:
+    inputs = Inputs()
+    results = DEFINITIONS[variant.operator](inputs, schedule, **variant.options)
+    returned, stages = set(results.values()), stages_behind(list(results.values()))
+    temporaries = [t for t in stages if t not in returned and not is_inlined(t)]
+    function = te.create_prim_func([*inputs.arguments, *results.values(), *temporaries])
+    if any(isinstance(stage.op, te.ComputeOp) for stage in stages):
+        function = _schedule_stages(function, schedule)
+    function = function.with_body(schedule.finish(_truncate_divisions(function.body)))
+    function, scratch = _share_scratch(_assume_little_alignment(function), len(temporaries))
+    signature = Signature(
+        arguments=tuple(_describe(argument.name, argument) for argument in inputs.arguments),
+        results=tuple(_describe(name, result) for name, result in results.items()),
+        scratch=formula(scratch),
+        temporaries=tuple(dict.fromkeys(formula(product(*t.shape)) for t in temporaries)),
+    )
+    return Lowered(function, signature)
+
+
+def _describe(name: str, value: te.Tensor | tirx.Var) -> Parameter:
+    shape = tuple(map(formula, value.shape)) if isinstance(value, te.Tensor) else None
+    return Parameter(str(name), dtype_of(value), shape)
+
+
+def _schedule_stages(function: tirx.PrimFunc, target: TargetSchedule) -> tirx.PrimFunc:
+    """Inlines or places each `te.compute` stage. Programs, which have no axes, have placed themselves."""
+    schedule = s_tir.Schedule(function)
+    stored = set(function.params)
+    for stage in schedule.get_child_blocks(schedule.get_sblock("root")):
+        block = schedule.get(stage)
+        if block.iter_vars and block.writes[0].source not in stored:
+            schedule.compute_inline(stage)
+        elif block.iter_vars:
+            axes = zip(schedule.get_loops(stage), block.iter_vars, strict=True)
+            target.place(schedule, [loop for loop, axis in axes if axis.iter_type == tirx.IterVar.DataPar])
+    return schedule.mod["main"]
+
+
+def _truncate_divisions(body: tirx.Stmt) -> tirx.Stmt:
+    """Operands are never negative, so the sign corrections that TVM adds to `//` and `%` would be wasted."""
+
+    def rewrite(node: Expr) -> Expr:
+        is_shift = isinstance(node.b, tirx.IntImm) and node.b.value.bit_count() == 1
+        truncate = tirx.truncdiv if isinstance(node, tirx.FloorDiv) else tirx.truncmod
+        return node if is_shift else truncate(node.a, node.b)
+
+    return tvm_ffi.structural_map(body, ((tirx.FloorDiv, tirx.FloorMod), rewrite))
+
+
+def _assume_little_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM takes 64-byte alignment for granted. Callers promise only that of one element."""
+
+    def loosened(buffer: tirx.Buffer) -> tirx.Buffer:
+        dtype = str(buffer.ty.dtype)
+        return tirx.decl_buffer(buffer.ty.shape, dtype, buffer.name, data_alignment=bits_of(dtype) // 8, layout=None)
+
+    return substitute(function, {p: loosened(p) for p in function.params if tirx.is_buffer_var(p)})
+
+
+def _share_scratch(function: tirx.PrimFunc, count: int) -> tuple[tirx.PrimFunc, Expr]:
+    """Replaces the last `count` parameters by parts of one array, and returns its length."""
+    word, split = bits_of(SCRATCH_DTYPE) // 8, len(function.params) - count
+    parameters, temporaries = list(function.params)[:split], list(function.params)[split:]
+    sizes = [product(*buffer.ty.shape, bits_of(str(buffer.ty.dtype)) // 8) for buffer in temporaries]
+    lengths = [tirx.ceildiv(size, _ALIGNMENT) * (_ALIGNMENT // word) for size in sizes]
+    *offsets, end = itertools.accumulate(lengths, initial=cast(0, "int64"))
+    total = end + 1  # Never empty, so that it always has an address.
+    scratch = tirx.decl_buffer([total], SCRATCH_DTYPE, "scratch", data_alignment=word, layout=None)
+    with ir.aside() as body:
+        for buffer, offset in zip(temporaries, offsets, strict=True):
+            ir.place(buffer, scratch[offset])
+        ir.include(function.body)
+    return tirx.PrimFunc([*parameters, scratch], body.get(), attrs=function.attrs), total

@@ -1,0 +1,21 @@
+"""What each operator computes. Nothing here names a target or a thread."""
+
+from . import letterbox, region, sorting, suppression, yolo
+from .definition import Definition
+
+DEFINITIONS: dict[str, Definition] = {
+    definition.__name__: definition
+    for definition in (
+        sorting.argsort,
+        sorting.sort,
+        sorting.topk,
+        suppression.nms,
+        suppression.batched_nms,
+        suppression.multiclass_nms,
+        region.region,
+        letterbox.unletterbox,
+        yolo.yolo_detect,
+        yolo.yolox_detect,
+        yolo.yolov8_detect,
+    )
+}

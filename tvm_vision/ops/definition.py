@@ -1,0 +1,52 @@
+"""What an operator's definition is made of.
+
+A definition is a function `(inputs, schedule, **options) -> {name: te.Tensor}`. Its options are structural: each
+combination is a module of its own. Sizes and thresholds are symbols, declared through `inputs`. Work that is not
+a plain `te.compute` is put to `schedule` as a `Request`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+from tvm import te, tirx
+
+from .expr import Expr
+
+Result = TypeVar("Result")
+Results = dict[str, te.Tensor]
+Definition = Callable[..., Results]
+
+
+class Inputs:
+    """Collects an operator's arguments, in calling order."""
+
+    def __init__(self) -> None:
+        self.arguments: list[te.Tensor | tirx.Var] = []
+        self._sizes: dict[str, tirx.Var] = {}
+
+    def tensor(self, name: str, shape: Sequence[str | Expr], dtype: str) -> te.Tensor:
+        """A tensor argument. A name in `shape` is a size, the same wherever it is used."""
+        extents = [self._sizes.setdefault(n, tirx.Var(n, "int32")) if isinstance(n, str) else n for n in shape]
+        self.arguments.append(te.placeholder(extents, dtype, name))
+        return self.arguments[-1]
+
+    def scalar(self, name: str, dtype: str) -> tirx.Var:
+        self.arguments.append(tirx.Var(name, dtype))
+        return self.arguments[-1]
+
+    def count(self, name: str, at_most: Expr = None) -> Expr:
+        """An integer argument that sizes a result, held within its range whatever the caller passes."""
+        count = tirx.max(self.scalar(name, "int32"), 0)
+        return count if at_most is None else tirx.min(count, at_most)
+
+
+class Request(Generic[Result]):
+    """A piece of work whose result is fixed by the definition and whose method is the target's choice."""
+
+    def compute(self) -> Result:
+        """The work as ordinary stages, for a target that has no program of its own for it."""
+        raise NotImplementedError(f"this target has no program for {type(self).__name__}")
+
+
+class Schedule(Protocol):
+    def __call__(self, request: Request[Result]) -> Result: ...

@@ -1,0 +1,98 @@
+"""argsort, sort and topk."""
+
+import attrs
+from tvm import te
+
+from .definition import Inputs, Request, Results, Schedule
+from .expr import Expr, cast, dtype_of, select
+from .keys import ascending_key, last_key
+
+
+@attrs.frozen(eq=False)
+class Sort(Request[list[te.Tensor]]):
+    """Each payload, reordered along `axis` by ascending key and then by index.
+
+    Keys and payloads share one shape. With `first`, at most the length of that axis, the results stop there.
+    """
+
+    keys: te.Tensor
+    payloads: list[te.Tensor]
+    axis: int
+    first: Expr | None = None
+
+    @property
+    def length(self) -> Expr:
+        return self.keys.shape[self.axis]
+
+    @property
+    def rows(self) -> Expr:
+        """How many separate sequences there are."""
+        count = cast(1, "int32")
+        for extent in self._across:
+            count *= extent
+        return count
+
+    @property
+    def result_shape(self) -> list[Expr]:
+        across = self._across
+        return [*across[: self.axis], self.length if self.first is None else self.first, *across[self.axis :]]
+
+    def position(self, row: Expr, i: Expr) -> tuple[Expr, ...]:
+        """The indices of a row's item `i`."""
+        indices = []
+        for extent in self._across[:0:-1]:
+            indices.insert(0, row % extent)
+            row = row // extent
+        if self._across:
+            indices.insert(0, row)
+        return *indices[: self.axis], i, *indices[self.axis :]
+
+    @property
+    def _across(self) -> list[Expr]:
+        return [extent for axis, extent in enumerate(self.keys.shape) if axis != self.axis]
+
+
+def argsort(
+    inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", index_dtype: str = "int64", rank: int = 2
+) -> Results:
+    x, axis = _declare(inputs, dtype, rank)
+    keys = _keys(x, inputs.scalar("descending", "int32"))
+    (indices,) = schedule(Sort(keys, [_positions(x, axis, index_dtype)], axis))
+    return {"indices": indices}
+
+
+def sort(
+    inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", index_dtype: str = "int64", rank: int = 2
+) -> Results:
+    x, axis = _declare(inputs, dtype, rank)
+    keys = _keys(x, inputs.scalar("descending", "int32"))
+    values, indices = schedule(Sort(keys, [x, _positions(x, axis, index_dtype)], axis))
+    return {"values": values, "indices": indices}
+
+
+def topk(
+    inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", index_dtype: str = "int64", rank: int = 2
+) -> Results:
+    x, axis = _declare(inputs, dtype, rank)
+    k = inputs.count("k", at_most=x.shape[axis])
+    keys = _keys(x, inputs.scalar("largest", "int32"))
+    values, indices = schedule(Sort(keys, [x, _positions(x, axis, index_dtype)], axis, first=k))
+    return {"values": values, "indices": indices}
+
+
+def _declare(inputs: Inputs, dtype: str, rank: int) -> tuple[te.Tensor, int]:
+    """The input and its sorted axis. Any rank and axis can be reshaped to one of these three forms."""
+    shape = {1: ["length"], 2: ["rows", "length"], 3: ["rows", "length", "columns"]}[rank]
+    return inputs.tensor("x", shape, dtype), shape.index("length")
+
+
+def _keys(x: te.Tensor, descending: Expr) -> te.Tensor:
+    def key(*index: Expr) -> Expr:
+        ascending = ascending_key(x[index])
+        return ascending ^ select(descending != 0, last_key(dtype_of(ascending)), 0)
+
+    return te.compute(x.shape, key, "keys")
+
+
+def _positions(x: te.Tensor, axis: int, dtype: str) -> te.Tensor:
+    return te.compute(x.shape, lambda *index: cast(index[axis], dtype), "positions")

@@ -1,0 +1,165 @@
+"""From a YOLO network's raw output to detections. Boxes are decoded only where suppression reads them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tvm import te, tirx
+
+from .boxes import Box, corners
+from .definition import Inputs, Results, Schedule
+from .expr import Expr, cast, compute_type, pick, select
+from .letterbox import Letterbox, Pair
+from .region import FIRST_CLASS, OBJECTNESS, centre, read_cell, softmax, softmax_terms
+from .suppression import Selection, detect
+
+
+class _Head(NamedTuple):
+    x: te.Tensor
+    anchors: te.Tensor
+    scale_xy: Expr
+
+    @property
+    def grid(self) -> Pair:
+        return Pair(self.x.shape[3], self.x.shape[2])
+
+    @property
+    def boxes(self) -> Expr:
+        return self.grid.width * self.grid.height * self.anchors.shape[0]
+
+
+def yolo_detect(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    anchor_counts: Sequence[int] = (3, 3, 3),
+    dtype: str = "float32",
+    anchor_dtype: str = "float32",
+    activation: str = "sigmoid",
+    activated: bool = False,
+    decode: str = "darknet",
+    score_mode: str = "product",
+    class_agnostic: bool = False,
+    letterbox: str | None = None,
+    size_dtype: str = "int32",
+) -> Results:
+    wide = compute_type(dtype)
+    heads: list[_Head] = []
+    for i, count in enumerate(anchor_counts):
+        channels = heads[0].x.shape[1] // anchor_counts[0] * count if heads else "channels"
+        x = inputs.tensor(f"head{i}", ["batch", channels, f"height{i}", f"width{i}"], dtype)
+        anchors = inputs.tensor(f"anchors{i}", [count, 2], anchor_dtype)
+        heads.append(_Head(x, anchors, inputs.scalar(f"scale_xy{i}", wide)))
+    placement = Letterbox.declare(inputs, letterbox, size_dtype)
+    selection = Selection.declare(inputs, wide)
+    batch, n = heads[0].x.shape[0], sum(head.boxes for head in heads)
+    channels = heads[0].x.shape[1] // anchor_counts[0]
+
+    def of_head(box: Expr, read: Callable[[_Head, Expr, Expr], Expr]) -> Expr:
+        """`read(head, cell, anchor)` for the head that a box belongs to."""
+
+        def part(i: int, row: Expr) -> Expr:
+            return read(heads[i], row // anchor_counts[i], row % anchor_counts[i])
+
+        return _concatenated(box, [head.boxes for head in heads], part)
+
+    def logit(b: Expr, box: Expr, k: Expr) -> Expr:
+        return cast(of_head(box, lambda h, cell, a: read_cell(h.x, "NCHW", b, cell, a * channels + k)), wide)
+
+    logits = te.compute((batch, n, channels), logit, "logits")
+    squash = (lambda value: value) if activated else tirx.sigmoid
+
+    def along(b: Expr, box: Expr, axis: int) -> tuple[Expr, Expr]:
+        """A box's centre and size on one axis, in input pixels."""
+        cell = of_head(box, lambda h, cell, _: (cell % h.grid.width, cell // h.grid.width)[axis])
+        stride = cast(placement.input_size[axis], wide) / cast(of_head(box, lambda h, *_: h.grid[axis]), wide)
+        anchor = cast(of_head(box, lambda h, _, a: h.anchors[a, axis]), wide)
+        offset, size = squash(logits[b, box, axis]), logits[b, box, 2 + axis]
+        if decode == "v5":
+            return centre(offset, cell, 2) * stride, squash(size) * squash(size) * 4 * anchor
+        return centre(offset, cell, of_head(box, lambda h, *_: h.scale_xy)) * stride, tirx.exp(size) * anchor
+
+    def corner(b: Expr, box: Expr, k: Expr) -> Expr:
+        (cx, width), (cy, height) = along(b, box, 0), along(b, box, 1)
+        return pick(k, Box.around(cx, cy, width, height))
+
+    objectness = te.compute((batch, n), lambda b, box: squash(logits[b, box, OBJECTNESS]), "objectness")
+    terms = softmax_terms(logits) if activation == "softmax" and not activated else ()
+
+    def score(b: Expr, box: Expr, c: Expr) -> Expr:
+        if score_mode == "objectness":
+            return objectness[b, box]
+        value = logits[b, box, FIRST_CLASS + c]
+        probability = softmax(value, *(term[b, box] for term in terms)) if terms else squash(value)
+        return objectness[b, box] * probability if score_mode == "product" else probability
+
+    boxes = te.compute((batch, n, 4), corner, "boxes")
+    scores = te.compute((batch, n, 1 if score_mode == "objectness" else channels - FIRST_CLASS), score, "scores")
+    # Values that were activated elsewhere might exceed 1, so only our own give a ceiling.
+    ceiling = objectness if score_mode == "product" and not activated else None
+    reported = placement.undo(boxes, wide)
+    return detect(schedule, selection, boxes, scores, class_agnostic=class_agnostic, ceiling=ceiling, reported=reported)
+
+
+def yolox_detect(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    dtype: str = "float32",
+    strides: Sequence[int] = (8, 16, 32),
+    class_agnostic: bool = False,
+    letterbox: str | None = None,
+    size_dtype: str = "int32",
+) -> Results:
+    """With no strides, the boxes arrive decoded."""
+    wide = compute_type(dtype)
+    output = inputs.tensor("output", ["batch", "n", "channels"], dtype)
+    placement = Letterbox.declare(inputs, letterbox, size_dtype)
+    selection = Selection.declare(inputs, wide)
+    batch, n, channels = output.shape
+    grids = [Pair(*(tirx.ceildiv(size, stride) for size in placement.input_size)) for stride in strides]
+    cells = [grid.width * grid.height for grid in grids]
+
+    def decoded(b: Expr, box: Expr, k: Expr) -> Expr:
+        value = cast(output[b, box, k], wide)
+        if not strides:
+            return value
+        stride = _concatenated(box, cells, lambda i, _: cast(strides[i], wide))
+        cell = _concatenated(box, cells, lambda i, row: Pair(row % grids[i].width, row // grids[i].width).along(k))
+        return select(k < 2, value + cast(cell, wide), tirx.exp(value)) * stride
+
+    def score(b: Expr, box: Expr, c: Expr) -> Expr:
+        return cast(output[b, box, OBJECTNESS], wide) * cast(output[b, box, FIRST_CLASS + c], wide)
+
+    boxes = corners(te.compute((batch, n, 4), decoded, "decoded"), "cxcywh", wide)
+    scores = te.compute((batch, n, channels - FIRST_CLASS), score, "scores")
+    reported = placement.undo(boxes, wide)
+    return detect(schedule, selection, boxes, scores, class_agnostic=class_agnostic, reported=reported)
+
+
+def yolov8_detect(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    dtype: str = "float32",
+    class_agnostic: bool = False,
+    letterbox: str | None = None,
+    size_dtype: str = "int32",
+) -> Results:
+    wide = compute_type(dtype)
+    output = inputs.tensor("output", ["batch", "channels", "n"], dtype)
+    placement = Letterbox.declare(inputs, letterbox, size_dtype)
+    selection = Selection.declare(inputs, wide)
+    batch, channels, n = output.shape
+    boxes = corners(te.compute((batch, n, 4), lambda b, box, k: output[b, k, box], "centred"), "cxcywh", wide)
+    scores = te.compute((batch, n, channels - 4), lambda b, box, c: cast(output[b, 4 + c, box], wide), "scores")
+    reported = placement.undo(boxes, wide)
+    return detect(schedule, selection, boxes, scores, class_agnostic=class_agnostic, reported=reported)
+
+
+def _concatenated(index: Expr, sizes: Sequence[Expr], part: Callable[[int, Expr], Expr]) -> Expr:
+    """`part(i, index within it)` for the one of several consecutive parts that holds `index`."""
+    starts = [sum(sizes[:i]) for i in range(len(sizes))]
+    result = part(len(sizes) - 1, index - starts[-1])
+    for i in reversed(range(len(sizes) - 1)):
+        result = tirx.if_then_else(index < starts[i + 1], part(i, index - starts[i]), result)
+    return result

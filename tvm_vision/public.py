@@ -1,0 +1,25 @@
+"""The public names."""
+
+from .api.sorting import argsort, sort, topk
+from .api.suppression import batched_nms, multiclass_nms, nms
+from .api.yolo import region, unletterbox, yolo_detect, yolov8_detect, yolox_detect
+from .compiler.targets import BuildError
+from .results import Detections
+from .runtime import load
+
+__all__ = [
+    "BuildError",
+    "Detections",
+    "argsort",
+    "batched_nms",
+    "load",
+    "multiclass_nms",
+    "nms",
+    "region",
+    "sort",
+    "topk",
+    "unletterbox",
+    "yolo_detect",
+    "yolov8_detect",
+    "yolox_detect",
+]

@@ -1,0 +1,19 @@
+"""The operators in plain NumPy: slow, obvious, and sharing no arithmetic with the kernels. Arguments are not checked."""
+
+from .sorting import argsort, sort, topk
+from .suppression import batched_nms, multiclass_nms, nms
+from .yolo import region, unletterbox, yolo_detect, yolov8_detect, yolox_detect
+
+__all__ = [
+    "argsort",
+    "batched_nms",
+    "multiclass_nms",
+    "nms",
+    "region",
+    "sort",
+    "topk",
+    "unletterbox",
+    "yolo_detect",
+    "yolov8_detect",
+    "yolox_detect",
+]

@@ -1,0 +1,95 @@
+"""Greedy non-maximum suppression."""
+
+from typing import Any
+
+import numpy as np
+
+from tvm_vision.results import Detections
+
+
+def widened(*arrays: np.ndarray) -> list[np.ndarray]:
+    """The arrays in the type that they are computed in."""
+    dtype = "float64" if any(array.dtype == "float64" for array in arrays) else "float32"
+    return [array.astype(dtype) for array in arrays]
+
+
+def to_corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
+    point, size = boxes[..., :2], boxes[..., 2:]
+    if box_format == "xyxy":
+        return boxes
+    return np.concatenate([point, point + size] if box_format == "xywh" else [point - size / 2, point + size / 2], -1)
+
+
+def iou(box: np.ndarray, others: np.ndarray, offset: int) -> np.ndarray:
+    def area(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return np.maximum(high - low + offset, 0).prod(-1)
+
+    with np.errstate(all="ignore"):
+        common = area(np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:]))
+        return common / (area(box[:2], box[2:]) + area(others[:, :2], others[:, 2:]) - common)
+
+
+def nms(boxes: np.ndarray, scores: np.ndarray, iou_threshold: float, **options: Any) -> np.ndarray:
+    return batched_nms(boxes, scores, np.zeros(len(boxes)), iou_threshold, **options)
+
+
+def batched_nms(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    idxs: np.ndarray,
+    iou_threshold: float,
+    *,
+    score_threshold: float | None = None,
+    max_output: int | None = None,
+    box_format: str = "xyxy",
+    offset: int = 0,
+) -> np.ndarray:
+    boxes, scores = widened(boxes, scores)
+    boxes, number = to_corners(boxes, box_format), scores.dtype.type
+    (left,) = np.nonzero(~np.isnan(scores) if score_threshold is None else scores > number(score_threshold))
+    left = left[np.argsort(-scores[left], kind="stable")]
+    kept: list[int] = []
+    while len(left) and len(kept) != max_output:
+        best, left = left[0], left[1:]
+        kept.append(best)
+        is_suppressed = (iou(boxes[best], boxes[left], offset) > number(iou_threshold)) & (idxs[left] == idxs[best])
+        left = left[~is_suppressed]
+    return np.array(kept, "int64")
+
+
+def multiclass_nms(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    iou_threshold: float,
+    *,
+    score_threshold: float | None = None,
+    max_per_class: int | None = None,
+    max_output: int = 300,
+    class_agnostic: bool = False,
+    box_format: str = "xyxy",
+    offset: int = 0,
+) -> Detections:
+    boxes, scores = widened(boxes, scores)
+    boxes, shape = to_corners(boxes, box_format), (len(boxes), max_output)
+    result = Detections(
+        np.zeros((*shape, 4), boxes.dtype),
+        np.zeros(shape, boxes.dtype),
+        np.full(shape, -1, "int32"),
+        np.full(shape, -1, "int32"),
+        np.zeros(len(boxes), "int32"),
+    )
+    most = max_output if max_per_class is None else min(max_per_class, max_output)
+    for b, table in enumerate(scores):
+        labels = [np.full(len(table), c) for c in range(table.shape[1])]
+        if class_agnostic and labels:
+            labels = [np.argsort(-table, axis=1, kind="stable")[:, 0]]
+        found = []
+        for label in labels:
+            column = table[np.arange(len(table)), label]
+            kept = nms(boxes[b], column, iou_threshold, score_threshold=score_threshold, max_output=most, offset=offset)
+            found += [(-column[n], n, label[n]) for n in kept]
+        for row, (_, n, c) in enumerate(sorted(found)[:max_output]):
+            result.boxes[b, row], result.scores[b, row] = boxes[b, n], table[n, c]
+            result.classes[b, row], result.indices[b, row] = c, n
+            result.count[b] += 1
+    return result

@@ -1,0 +1,137 @@
+"""YOLO decoding, in float64 until the result is rounded."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from tvm_vision.results import Detections
+
+from .suppression import multiclass_nms, to_corners, widened
+
+
+def region(
+    x: np.ndarray,
+    anchors: Any,
+    *,
+    activation: str = "sigmoid",
+    object_threshold: float = 0.0,
+    class_threshold: float = 0.0,
+    scale_xy: float = 1.0,
+    layout: str = "NCHW",
+) -> np.ndarray:
+    logits, cells, grid = _boxes_of(x if layout == "NCHW" else x.transpose(0, 3, 1, 2), len(anchors))
+    centre = cells + expit(logits[..., :2]) * scale_xy - (scale_xy - 1) / 2
+    size = np.exp(logits[..., 2:4]) * np.asarray(anchors)
+    objectness = expit(logits[..., 4:5])
+    scores = np.where(objectness < object_threshold, 0, objectness) * _probabilities(logits[..., 5:], activation)
+    rows = np.concatenate([centre / grid, size / grid, objectness, np.where(scores <= class_threshold, 0, scores)], -1)
+    return _rows(rows).astype(x.dtype)
+
+
+def yolo_detect(
+    heads: Sequence[np.ndarray],
+    anchors: Sequence[Any],
+    input_wh: Sequence[int],
+    *,
+    activation: str = "sigmoid",
+    scale_xy: Any = 1.0,
+    decode: str = "darknet",
+    score_mode: str = "product",
+    activated: bool = False,
+    letterbox: str = "darknet",
+    **options: Any,
+) -> Detections:
+    squash = (lambda values: values) if activated else expit
+    tables = []
+    for head, sizes, scale in zip(heads, anchors, np.broadcast_to(scale_xy, len(heads)), strict=True):
+        logits, cells, grid = _boxes_of(head, len(sizes))
+        scale = 2 if decode == "v5" else scale
+        centre = (cells + squash(logits[..., :2]) * scale - (scale - 1) / 2) * input_wh / grid
+        growth = (2 * squash(logits[..., 2:4])) ** 2 if decode == "v5" else np.exp(logits[..., 2:4])
+        objectness = squash(logits[..., 4:5])
+        classes = logits[..., 5:] if activated else _probabilities(logits[..., 5:], activation)
+        scores = {"product": objectness * classes, "class": classes, "objectness": objectness}[score_mode]
+        tables.append(_rows(np.concatenate([centre, growth * np.asarray(sizes), scores], -1)))
+    return _detect(np.concatenate(tables, 1), heads[0], input_wh, letterbox, **options)
+
+
+def yolox_detect(
+    output: np.ndarray,
+    input_wh: Sequence[int],
+    *,
+    strides: Sequence[int] | None = (8, 16, 32),
+    letterbox: str = "top_left",
+    **options: Any,
+) -> Detections:
+    centre, size, objectness, classes = np.split(output.astype("float64"), [2, 4, 5], -1)
+    if strides:
+        width, height = input_wh
+        cells = np.array([(x, y, s) for s in strides for y in range(0, height, s) for x in range(0, width, s)])
+        centre, size = centre * cells[:, 2:] + cells[:, :2], np.exp(size) * cells[:, 2:]
+    return _detect(np.concatenate([centre, size, objectness * classes], -1), output, input_wh, letterbox, **options)
+
+
+def yolov8_detect(
+    output: np.ndarray, input_wh: Sequence[int], *, letterbox: str = "ultralytics", **options: Any
+) -> Detections:
+    return _detect(output.transpose(0, 2, 1), output, input_wh, letterbox, **options)
+
+
+def unletterbox(
+    boxes: np.ndarray, input_wh: Sequence[int], image_wh: Any, *, clip: bool = True, letterbox: str = "darknet"
+) -> np.ndarray:
+    (result,) = widened(boxes)
+    for b, size in enumerate(np.broadcast_to(image_wh, (len(boxes), 2)).astype("int64").tolist()):
+        gain = min(Fraction(int(room), length) for room, length in zip(input_wh, size, strict=True))
+        for axis, (room, length) in enumerate(zip(input_wh, size, strict=True)):
+            if letterbox == "darknet":
+                scaled = max(int(length * gain), 1)
+                pad, scale = (room - scaled) / 2, scaled / length
+            elif letterbox == "ultralytics":
+                pad, scale = round((room - round(length * float(gain))) / 2 - 0.1), float(gain)
+            else:
+                pad, scale = 0, float(gain) if letterbox == "top_left" else room / length
+            moved = (boxes[b, :, axis::2].astype("float64") - pad) / scale
+            result[b, :, axis::2] = moved.clip(0, length) if clip else moved
+    result[(boxes == 0).all(-1)] = 0
+    return result
+
+
+def _boxes_of(head: np.ndarray, anchors: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An NCHW head as [B, H, W, A, 5+C], each cell's (x, y) to match, and the grid's (width, height)."""
+    batch, channels, height, width = head.shape
+    logits = head.astype("float64").reshape(batch, anchors, channels // anchors, height, width).transpose(0, 3, 4, 1, 2)
+    cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1)[:, :, None]
+    return logits, cells, np.array([width, height])
+
+
+def _rows(boxes: np.ndarray) -> np.ndarray:
+    batch, height, width, anchors, channels = boxes.shape
+    return boxes.reshape(batch, height * width * anchors, channels)
+
+
+def _probabilities(logits: np.ndarray, activation: str) -> np.ndarray:
+    return softmax(logits, -1) if activation == "softmax" and logits.size else expit(logits)
+
+
+def _detect(
+    table: np.ndarray,
+    given: np.ndarray,
+    input_wh: Sequence[int],
+    letterbox: str,
+    *,
+    image_wh: Any = None,
+    score_threshold: float | None = 0.25,
+    iou_threshold: float = 0.45,
+    clip: bool = True,
+    **options: Any,
+) -> Detections:
+    """From rows of cx, cy, w, h in input pixels and class scores, computed in the type that suits `given`."""
+    table = table.astype(widened(given)[0].dtype)
+    boxes = to_corners(table[..., :4], "cxcywh")
+    found = multiclass_nms(boxes, table[..., 4:], iou_threshold, score_threshold=score_threshold, **options)
+    image_wh = input_wh if image_wh is None else image_wh
+    return found._replace(boxes=unletterbox(found.boxes, input_wh, image_wh, clip=clip, letterbox=letterbox))

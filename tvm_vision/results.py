@@ -1,0 +1,18 @@
+"""The named tuples that operators return."""
+
+from typing import Any, NamedTuple
+
+
+class Detections(NamedTuple):
+    """Each image's detections, best first. Rows past `count` hold 0, and -1 in `classes` and `indices`."""
+
+    boxes: Any
+    """[B, M, 4] as x1, y1, x2, y2."""
+    scores: Any
+    """[B, M]"""
+    classes: Any
+    """int32 [B, M]"""
+    indices: Any
+    """int32 [B, M]: which of the input's boxes each one is."""
+    count: Any  # type: ignore[assignment]
+    """int32 [B]"""

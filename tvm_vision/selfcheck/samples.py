@@ -1,0 +1,70 @@
+"""Seeded inputs that look like a detector's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+YOLO_ANCHORS = [[(116, 90), (156, 198), (373, 326)], [(30, 61), (62, 45), (59, 119)], [(10, 13), (16, 30), (33, 23)]]
+
+
+class Sample(NamedTuple):
+    arguments: tuple[Any, ...]
+    options: dict[str, Any] = {}  # noqa: RUF012
+    tolerance: float = 0.0
+
+
+def clustered_boxes(rng: np.random.Generator, n: int, per_object: int = 20) -> np.ndarray:
+    """float32 [n, 4]: jittered copies of a few objects' boxes, at a density that does not depend on n."""
+    objects = max(n // per_object, 1)
+    owner = rng.integers(objects, size=n)
+    size = (64 * rng.lognormal(0, 0.5, (objects, 1)) * rng.lognormal(0, 0.25, (objects, 2)))[owner]
+    centre = rng.uniform(0, 100 * objects**0.5, (objects, 2))[owner] + size * rng.normal(0, 0.1, (n, 2))
+    half = size * rng.lognormal(0, 0.15, (n, 2)) / 2
+    return np.hstack([centre - half, centre + half]).astype("float32")
+
+
+def scores(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.random(shape, "float32")
+
+
+def yolo_head(rng: np.random.Generator, batch: int, anchors: int, classes: int, width: int, height: int) -> np.ndarray:
+    """float32 NCHW logits, with low objectness in most boxes."""
+    x = rng.normal(0, 1.5, (batch, anchors, 5 + classes, height, width))
+    x[:, :, 2:4] *= 0.3
+    x[:, :, 4:] -= 1.5
+    return x.reshape(batch, anchors * (5 + classes), height, width).astype("float32")
+
+
+def yolox_output(rng: np.random.Generator, batch: int, rows: int, classes: int) -> np.ndarray:
+    boxes = rng.normal([0.5, 0.5, 1, 1], 0.4, (batch, rows, 4))
+    return np.concatenate([boxes, rng.random((batch, rows, 1 + classes)) ** 3], -1).astype("float32")
+
+
+def yolov8_output(rng: np.random.Generator, batch: int, rows: int, classes: int) -> np.ndarray:
+    boxes = rng.uniform([0, 0, 20, 20], [160, 96, 60, 60], (batch, rows, 4))
+    return np.concatenate([boxes, rng.random((batch, rows, classes)) ** 8], -1).transpose(0, 2, 1).astype("float32", "C")
+
+
+def _batch_of_boxes(rng: np.random.Generator) -> np.ndarray:
+    return np.stack([clustered_boxes(rng, 700) for _ in range(2)])
+
+
+def _heads(rng: np.random.Generator) -> list[np.ndarray]:
+    return [yolo_head(rng, 2, 3, 6, 5 * zoom, 3 * zoom) for zoom in (1, 2, 4)]
+
+
+SAMPLES: dict[str, Callable[[np.random.Generator], Sample]] = {
+    "argsort": lambda rng: Sample((scores(rng, 20, 3000).round(3),)),
+    "sort": lambda rng: Sample((scores(rng, 3, 2500).round(3),), {"descending": True}),
+    "topk": lambda rng: Sample((scores(rng, 3, 30000), 100)),
+    "nms": lambda rng: Sample((clustered_boxes(rng, 5000), scores(rng, 5000), 0.5)),
+    "batched_nms": lambda rng: Sample((clustered_boxes(rng, 2000), scores(rng, 2000), rng.integers(5, size=2000), 0.5)),
+    "multiclass_nms": lambda rng: Sample((_batch_of_boxes(rng), scores(rng, 2, 700, 5), 0.5), {"score_threshold": 0.3}),
+    "region": lambda rng: Sample((yolo_head(rng, 2, 3, 20, 13, 9), [(1, 2), (3, 2), (4, 5)]), {}, 1e-5),
+    "unletterbox": lambda rng: Sample((_batch_of_boxes(rng), (416, 416), [(640, 480), (333, 500)]), {}, 1e-5),
+    "yolo_detect": lambda rng: Sample((_heads(rng), YOLO_ANCHORS, (160, 96)), {}, 1e-5),
+    "yolox_detect": lambda rng: Sample((yolox_output(rng, 2, 315, 6), (160, 96)), {}, 1e-5),
+    "yolov8_detect": lambda rng: Sample((yolov8_output(rng, 2, 315, 6), (160, 96)), {}, 1e-5),
+}
+"""A call of each operator, with its default structural options."""
