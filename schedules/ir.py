@@ -9,7 +9,7 @@ Python runs once, while the program is being written down. These helpers stand f
             total.value += item             #         total += item;
 
 An expression is a formula, read afresh wherever it is used. `let` pins down its value at one point. The host side
-of a CUDA program has loops and branches, but neither `let` nor `variable`.
+of a CUDA program has `when`, `cases` and `host_loop`, but neither `let` nor `variable`.
 """
 
 import math
@@ -17,8 +17,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
-import tvm
-import tvm_ffi
 from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
@@ -155,17 +153,15 @@ def cases() -> Iterator[Callable[..., Any]]:
 def loop(start: Expr, stop: Expr = None, step: Expr = 1) -> Iterator[Expr]:
     """Counts as `range` does, upwards. The bounds are read once."""
     start, stop = (0, start) if stop is None else (start, stop)
-    start = _pinned(start)
-    with T.serial(0, _pinned(tirx.ceildiv(as_expr(stop) - start, step))) as i:
+    start = let(start)
+    with T.serial(0, let(tirx.ceildiv(as_expr(stop) - start, step))) as i:
         yield start + i * step
 
 
-def _pinned(value: Expr) -> Expr:
-    """`let`, but only if the value can change. That keeps plain loops open to the host."""
-    reads: list[Expr] = []
-    tvm_ffi.structural_walk(as_expr(value), ((tvm.ir.TensorLoad, tvm.ir.Call), reads.append))
-    return let(value) if reads else value
-
+def host_loop(count: Expr) -> Iterator[Expr]:
+    """A loop around kernel launches, where `loop` cannot keep its bounds."""
+    with T.serial(0, count) as i:
+        yield i
 
 
 def unroll(count: int) -> Iterator[Expr]:

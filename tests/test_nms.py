@@ -167,7 +167,10 @@ def test_reference_against_torchvision(rng):
     boxes, values, labels = clustered_boxes(rng, 1500), scores(rng, 1500), rng.integers(4, size=1500)
     tensors = [torch.from_numpy(array) for array in (boxes, values, labels)]
     assert tv.reference.nms(boxes, values, 0.5).tolist() == torchvision.ops.nms(*tensors[:2], 0.5).tolist()
-    assert tv.reference.batched_nms(boxes, values, labels, 0.5).tolist() == torchvision.ops.batched_nms(*tensors, 0.5).tolist()
+    assert (
+        tv.reference.batched_nms(boxes, values, labels, 0.5).tolist()
+        == torchvision.ops.batched_nms(*tensors, 0.5).tolist()
+    )
 
 
 def test_reference_against_opencv(rng):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tvm_vision as tv
-from tvm_vision.selfcheck.samples import YOLO_ANCHORS, yolo_head, yolox_output, yolov8_output
+from tvm_vision.selfcheck.samples import YOLO_ANCHORS, yolo_head, yolov8_output, yolox_output
 
 CV2 = np.load(Path(__file__).with_name("data") / "region_cv2.npz")
 CV2_CASES = sorted({key.split("/")[0] for key in CV2})

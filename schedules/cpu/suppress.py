@@ -78,7 +78,10 @@ class _Greedy:
 def suppress(request: Suppress, schedule: "CpuSchedule") -> tuple[te.Tensor, te.Tensor]:
     batch, groups = request.scores.shape[0], request.groups
     with ir.Program("suppress") as program:
-        indices, counts = program.array("indices", (batch, request.limit), "int64"), program.array("count", (batch,), "int32")
+        indices, counts = (
+            program.array("indices", (batch, request.limit), "int64"),
+            program.array("count", (batch,), "int32"),
+        )
         greedy = _Greedy(program, request, batch)
         if groups is not None:
             kept_groups = program.array("kept_groups", (batch, request.limit), dtype_of(groups))

@@ -51,7 +51,11 @@ def _rounded(operation: str) -> Any:
 
     def rewrite(node: Expr) -> Expr:
         dtype = dtype_of(node)
-        return tirx.call_pure_extern(dtype, _ROUNDED[dtype].format(operation), node.a, node.b) if dtype in _ROUNDED else node
+        return (
+            tirx.call_pure_extern(dtype, _ROUNDED[dtype].format(operation), node.a, node.b)
+            if dtype in _ROUNDED
+            else node
+        )
 
     return rewrite
 

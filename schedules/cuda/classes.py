@@ -47,7 +47,9 @@ def suppress_classes(request: SuppressClasses, schedule: "CudaSchedule") -> Surv
         kept_indices = program.array("kept_indices", (batch, classes, request.limit), "int32")
         counts = program.array("kept_counts", (batch, classes), "int32")
         marks = program.array("marks", (batch, classes, tirx.ceildiv(n, WARP)), "uint32")
-        keys, indices = (program.array(*a) for a in (("keys", (blocks, 2, n), key_type), ("indices", (blocks, 2, n), "int32")))
+        keys, indices = (
+            program.array(*a) for a in (("keys", (blocks, 2, n), key_type), ("indices", (blocks, 2, n), "int32"))
+        )
         _mark(request, marks, config)
         with kernel(blocks, config.tile.threads, resident=1280 // config.tile.threads) as block:
             candidates, greedy = _Candidates(block, config.tile, keys, indices), _Greedy(block, request)
@@ -67,7 +69,9 @@ def _mark(request: SuppressClasses, marks: ir.Array, config: ClassesConfig) -> N
     words, width = marks.shape[2], config.marked_classes
     parts = tirx.ceildiv(classes, width)
     with kernel(tirx.ceildiv(batch * parts * words, 4), 4 * WARP) as block:
-        job = block.index * block.warps + block.warp
+        job, batch, n, classes, parts, words = map(
+            ir.let, (block.index * block.warps + block.warp, batch, n, classes, parts, words)
+        )
         with ir.when(job < batch * parts * words):
             b, first, word = ir.let(job // words // parts), ir.let(job // words % parts * width), ir.let(job % words)
             box = ir.let(tirx.min(word * WARP + block.lane, n - 1))

@@ -108,7 +108,9 @@ def _decode(
             write(i, channel, select(channel == OBJECTNESS, objectness[i], score))
 
 
-def _softmax_terms(request: Region, block: Block, boxes: int, read: Callable[[Expr, Expr], Expr]) -> list[tuple[Expr, Expr]]:
+def _softmax_terms(
+    request: Region, block: Block, boxes: int, read: Callable[[Expr, Expr], Expr]
+) -> list[tuple[Expr, Expr]]:
     def reduce(start: float, combine: Callable[[Expr, Expr], Expr], term: Callable[[int, Expr], Expr]) -> list[Expr]:
         parts = [ir.variable(cast(start, request.dtype)) for _ in range(boxes)]
         for channel in ir.loop(FIRST_CLASS + block.lane, request.shape[2], WARP):

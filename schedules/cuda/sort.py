@@ -32,7 +32,13 @@ _SHORT = 48
 
 @attrs.frozen
 class SortConfig:
-    tiles: tuple[TileShape, ...] = (TileShape(64, 4), TileShape(128, 8), TileShape(256, 16), TileShape(512, 16), TileShape(1024, 16))
+    tiles: tuple[TileShape, ...] = (
+        TileShape(64, 4),
+        TileShape(128, 8),
+        TileShape(256, 16),
+        TileShape(512, 16),
+        TileShape(1024, 16),
+    )
     """For rows that fit a block, smallest first."""
     pass_tile: TileShape = TileShape(1024, 8)
     """For the passes over long rows, and for sorting what was selected."""
@@ -113,7 +119,9 @@ def sort_rows(program: ir.Program, rows: Rows, schedule: "CudaSchedule", alone: 
             with case(rows.length <= tile.size):
                 _sort_in_block(rows, tile)
         with case():
-            _sort_by_passes(program, rows, config, pass_tile, tirx.all(is_left, rows.length > (tiles[-1].size if tiles else 0)))
+            _sort_by_passes(
+                program, rows, config, pass_tile, tirx.all(is_left, rows.length > (tiles[-1].size if tiles else 0))
+            )
 
 
 def _rank_short(rows: Rows) -> None:
@@ -129,7 +137,10 @@ def _rank_and_merge(program: ir.Program, rows: Rows, config: SortConfig, is_used
     """In both kernels a block ranks 32 neighbouring items, one in each lane, and its warps share the counting."""
     run, groups = config.run, tirx.ceildiv(rows.length, WARP)
     shape = select(tirx.all(is_used, rows.length > run), rows.count, 0), rows.length
-    run_keys, run_indices = program.array("run_keys", shape, rows.key_type), program.array("run_indices", shape, "int32")
+    run_keys, run_indices = (
+        program.array("run_keys", shape, rows.key_type),
+        program.array("run_indices", shape, "int32"),
+    )
 
     with kernel(rows.count * groups, config.rank_threads) as block:
         keys, add_up = block.shared("keys", run, rows.key_type), LaneSums(block)
@@ -180,7 +191,10 @@ def _select_and_sort(program: ir.Program, rows: Rows, config: SortConfig, shape:
     # Each span is several times longer than k, so that it hands on much less than it reads.
     spans = tirx.max(tirx.min(rows.length // tirx.max(k, 512) // 8, config.blocks // tirx.max(rows.count, 1)), 1)
     pool = select(is_used, rows.count, 0), spans * k
-    pool_keys, pool_indices = program.array("pool_keys", pool, rows.key_type), program.array("pool_indices", pool, "int32")
+    pool_keys, pool_indices = (
+        program.array("pool_keys", pool, rows.key_type),
+        program.array("pool_indices", pool, "int32"),
+    )
 
     with kernel(rows.count * spans, shape.threads) as block:
         choose = Selector(block, BlockScan(block), rows.key_type)
@@ -226,13 +240,17 @@ def _sort_by_passes(program: ir.Program, rows: Rows, config: SortConfig, shape: 
                 with case(step % 2 != side):
                     use(lambda i: keys[side][row, i], lambda i: indices[side][row, i])
 
-    for step in ir.loop(passes):
+    for step in ir.host_loop(passes):
         shift = step * DIGIT_BITS
         with kernel(rows.count * spans, shape.threads) as block:
             histogram = block.shared("histogram", DIGITS, "int32")
             row, own = ir.let(block.index // spans), ir.let(block.index % spans)
             start, stop = own * span, own * span + tirx.min(span, rows.length - own * span)
-            read(step, row, lambda key_at, _: count_digits(block, histogram, start, stop, lambda i: digit_of(key_at(i), shift)))
+            read(
+                step,
+                row,
+                lambda key_at, _: count_digits(block, histogram, start, stop, lambda i: digit_of(key_at(i), shift)),
+            )
             for digit in block.share(DIGITS):
                 counts[row, own, digit] = histogram[digit]
 

@@ -58,7 +58,7 @@ def _chunks(length: Expr, limit: Expr, config: SuppressConfig) -> Iterator[tuple
     """A loop over (start, size)."""
     early = tirx.min(tirx.max(tirx.min(limit, config.chunk) * 2, config.early_chunk), config.chunk)
     early_count = tirx.min(tirx.ceildiv(length, early), config.early_chunks)
-    for i in ir.loop(early_count + tirx.ceildiv(tirx.max(length - early_count * early, 0), config.chunk)):
+    for i in ir.host_loop(early_count + tirx.ceildiv(tirx.max(length - early_count * early, 0), config.chunk)):
         start = tirx.min(i, early_count) * early + tirx.max(i - early_count, 0) * config.chunk
         yield start, tirx.min(select(i < early_count, early, config.chunk), length - start)
 

@@ -91,17 +91,17 @@ def kernel(blocks: Expr, threads: int, resident: int = 1) -> Iterator[Block]:
     block = Block(index.var, thread.var, threads)
     with ir.aside() as body:
         yield block
-    with ir.when(blocks > 0):
-        # The call hides the grid's formula, which TVM would simplify anew for every variable of the kernel.
-        grid = T.Bind(tirx.call_extern("int32", "abs", blocks))
-        with (
-            T.attr(tirx.const(0), "hand_threaded", 0),
-            T.attr(index, "thread_extent", grid),
-            T.attr(thread, "thread_extent", threads),
-            T.attr(tirx.const(0), "tirx.launch_bounds_min_blocks_per_sm", resident),
-        ):
-            block.lay_out_shared()
-            ir.include(body.get())
+    # An unsigned binding hides the grid's formula, which TVM would simplify anew at every access in the kernel.
+    grid = cast(T.Bind(cast(tirx.max(blocks, 0), "uint32")), "int32")
+    with (
+        ir.when(grid > 0),
+        T.attr(tirx.const(0), "hand_threaded", 0),
+        T.attr(index, "thread_extent", grid),
+        T.attr(thread, "thread_extent", threads),
+        T.attr(tirx.const(0), "tirx.launch_bounds_min_blocks_per_sm", resident),
+    ):
+        block.lay_out_shared()
+        ir.include(body.get())
 
 
 def each(count: Expr, threads: int = 256) -> Iterator[Expr]:

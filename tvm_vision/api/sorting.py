@@ -46,5 +46,7 @@ def _sort(operator: str, x: Array, axis: int, k: int | None, descending: bool, i
 
     before, length, after = tuple(shape[:axis]), shape[axis], tuple(shape[axis + 1 :])
     flat = (math.prod(before), length, math.prod(after)) if after else (math.prod(before), length)
-    results = call(place, operator, place.reshape(x, flat), *scalars, dtype=dtype, index_dtype=index_dtype, rank=len(flat))
+    results = call(
+        place, operator, place.reshape(x, flat), *scalars, dtype=dtype, index_dtype=index_dtype, rank=len(flat)
+    )
     return [place.reshape(result, (*before, result.shape[1], *after)) for result in results]

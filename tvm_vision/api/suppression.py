@@ -97,7 +97,14 @@ def _thresholds(iou: Any, score: Any) -> tuple[float, float]:
 
 
 def _suppress(
-    boxes: Array, scores: Array, labels: tuple[Array, ...], iou: Any, score: Any, most: Any, box_format: str, offset: int
+    boxes: Array,
+    scores: Array,
+    labels: tuple[Array, ...],
+    iou: Any,
+    score: Any,
+    most: Any,
+    box_format: str,
+    offset: int,
 ) -> Array:
     place = place_of(boxes, "boxes")
     boxes, box_dtype = checks.tensor(place, "boxes", boxes, checks.FLOATS, "N", 4)

@@ -141,7 +141,9 @@ def yolox_detect(
     width, height = checks.size_pair("input_wh", input_wh)
     rows = sum(-(-width // stride) * -(-height // stride) for stride in strides)
     if strides and checks.differ(output.shape[1], rows):
-        raise ValueError(f"output: expected {rows} rows for strides {strides} of {width} x {height}, got {output.shape[1]}")
+        raise ValueError(
+            f"output: expected {rows} rows for strides {strides} of {width} x {height}, got {output.shape[1]}"
+        )
     placement, options = _placement(place, output.shape[0], input_wh, image_wh, letterbox, clip)
     scalars = *placement, *selection(iou_threshold, score_threshold, None, max_output)
     options |= {"dtype": dtype, "strides": strides, "class_agnostic": bool(class_agnostic)}

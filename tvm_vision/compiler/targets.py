@@ -77,7 +77,9 @@ class Cpu:
     def build(self, function: Any, library: Path) -> Path:
         import tvm
 
-        if self.model != "generic" and self.model not in tvm.target.codegen.llvm_get_cpu_archlist(tvm.target.Target("llvm")):
+        if self.model != "generic" and self.model not in tvm.target.codegen.llvm_get_cpu_archlist(
+            tvm.target.Target("llvm")
+        ):
             raise ValueError(f"target: LLVM knows no processor called {self.model!r}")
         compiler, source, code = find_compiler(), library.with_suffix(".ll"), library.with_suffix(".o")
         module = tvm.tirx.build(function, tvm.target.Target({"kind": "llvm", "mcpu": self.model}))

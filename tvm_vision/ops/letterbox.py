@@ -53,7 +53,9 @@ class Letterbox:
         if self.convention == "stretch":
             return value * cast(length, dtype) / cast(room, dtype)
         # The picture was scaled by filled / longest, which makes it fill the input one way.
-        is_wide = cast(self.input_size.width, "int64") * image.height < cast(self.input_size.height, "int64") * image.width
+        is_wide = (
+            cast(self.input_size.width, "int64") * image.height < cast(self.input_size.height, "int64") * image.width
+        )
         filled, longest = (cast(select(is_wide, *size), "int64") for size in (self.input_size, image))
         if self.convention == "darknet":
             scaled = tirx.max(length * filled // longest, 1)

@@ -21,7 +21,9 @@ def softmax_terms(logits: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
     batch, n, channels = logits.shape
     c, d = (te.reduce_axis((0, channels - FIRST_CLASS), name) for name in "cd")
     peak = te.compute((batch, n), lambda b, i: te.max(logits[b, i, FIRST_CLASS + c], c), "peak")
-    total = te.compute((batch, n), lambda b, i: te.sum(tirx.exp(logits[b, i, FIRST_CLASS + d] - peak[b, i]), d), "total")
+    total = te.compute(
+        (batch, n), lambda b, i: te.sum(tirx.exp(logits[b, i, FIRST_CLASS + d] - peak[b, i]), d), "total"
+    )
     return peak, total
 
 
@@ -82,7 +84,11 @@ class Region(Request[te.Tensor]):
         def value(b: Expr, n: Expr, k: Expr) -> Expr:
             logit, objectness = logits[b, n, k], tirx.sigmoid(logits[b, n, OBJECTNESS])
             probability = softmax(logit, *(term[b, n] for term in terms)) if terms else tirx.sigmoid(logit)
-            parts = self.coordinate(logit, n // count, n % count, k), objectness, self.class_score(objectness, probability)
+            parts = (
+                self.coordinate(logit, n // count, n % count, k),
+                objectness,
+                self.class_score(objectness, probability),
+            )
             return cast(pick(tirx.max(k - OBJECTNESS + 1, 0), parts), dtype_of(self.x))
 
         return te.compute(self.shape, value, "rows")

@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from .boxes import Box, corners
 from .definition import Inputs, Results, Schedule
-from .expr import Expr, cast, compute_type, pick, select
+from .expr import STORED, Expr, cast, compute_type, pick, select
 from .letterbox import Letterbox, Pair
 from .region import FIRST_CLASS, OBJECTNESS, centre, read_cell, softmax, softmax_terms
 from .suppression import Selection, detect
@@ -93,7 +93,8 @@ def yolo_detect(
         return objectness[b, box] * probability if score_mode == "product" else probability
 
     boxes = te.compute((batch, n, 4), corner, "boxes")
-    scores = te.compute((batch, n, 1 if score_mode == "objectness" else channels - FIRST_CLASS), score, "scores")
+    classes = 1 if score_mode == "objectness" else channels - FIRST_CLASS
+    scores = te.compute((batch, n, classes), score, "scores", tag=STORED if class_agnostic else "")
     # Values that were activated elsewhere might exceed 1, so only our own give a ceiling.
     ceiling = objectness if score_mode == "product" and not activated else None
     reported = placement.undo(boxes, wide)

@@ -26,5 +26,7 @@ def describe(address: int, shape: Sequence[int], dtype: str, gpu: int | None) ->
     """A compact array as an argument of a compiled function. It does not keep the memory alive."""
     device, kind = tvm_ffi.device("cpu" if gpu is None else "cuda", gpu or 0), tvm_ffi.dtype(dtype)
     extents = (c_int64 * len(shape))(*shape)
-    tensor = _DLTensor(address, device.dlpack_device_type(), device.index, len(shape), kind.type_code, kind.bits, 1, extents)
+    tensor = _DLTensor(
+        address, device.dlpack_device_type(), device.index, len(shape), kind.type_code, kind.bits, 1, extents
+    )
     return ctypes.cast(ctypes.pointer(tensor), c_void_p)

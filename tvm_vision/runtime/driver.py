@@ -73,7 +73,13 @@ def download(index: int, pointer: int, size: int, stream: int) -> bytearray:
     """Waits for the stream, and copies from the device."""
     data = bytearray(size)
     with _context(index):
-        _call("cuMemcpyDtoHAsync_v2", (ctypes.c_char * size).from_buffer(data), c_void_p(pointer), c_size_t(size), c_void_p(stream))
+        _call(
+            "cuMemcpyDtoHAsync_v2",
+            (ctypes.c_char * size).from_buffer(data),
+            c_void_p(pointer),
+            c_size_t(size),
+            c_void_p(stream),
+        )
         _call("cuStreamSynchronize", c_void_p(stream))
     return data
 

@@ -173,7 +173,9 @@ class CuPyPlace(Place):
 
     def launch(self, function: Callable[..., None], arguments: Sequence[Any]) -> None:
         # A stream of -1 tells CuPy that no synchronisation is needed.
-        views = [tvm_ffi.from_dlpack(a.__dlpack__(stream=-1)) if isinstance(a, self._cupy.ndarray) else a for a in arguments]
+        views = [
+            tvm_ffi.from_dlpack(a.__dlpack__(stream=-1)) if isinstance(a, self._cupy.ndarray) else a for a in arguments
+        ]
         with tvm_ffi.use_raw_stream(self._device, self.stream()):
             function(*views)
 

@@ -43,7 +43,9 @@ def yolox_output(rng: np.random.Generator, batch: int, rows: int, classes: int) 
 
 def yolov8_output(rng: np.random.Generator, batch: int, rows: int, classes: int) -> np.ndarray:
     boxes = rng.uniform([0, 0, 20, 20], [160, 96, 60, 60], (batch, rows, 4))
-    return np.concatenate([boxes, rng.random((batch, rows, classes)) ** 8], -1).transpose(0, 2, 1).astype("float32", "C")
+    return (
+        np.concatenate([boxes, rng.random((batch, rows, classes)) ** 8], -1).transpose(0, 2, 1).astype("float32", "C")
+    )
 
 
 def _batch_of_boxes(rng: np.random.Generator) -> np.ndarray:
