@@ -1,13 +1,14 @@
 """What the CUDA and CPU schedules have in common: answering requests, and the hooks that lowering calls."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import attrs
 from tvm import s_tir, tirx
 
 from tvm_vision.ops.definition import Request
+from tvm_vision.ops.expr import Expr
 
 Config = TypeVar("Config")
 Result = TypeVar("Result")
@@ -29,6 +30,10 @@ class TargetSchedule(ABC):
     def __call__(self, request: Request[Result]) -> Result:
         program = self.programs.get(type(request))
         return program(request, self) if program else request.compute()
+
+    @abstractmethod
+    def each(self, count: Expr) -> Iterator[Expr]:
+        """In a program, a loop whose iterations are independent and spread over the hardware."""
 
     @abstractmethod
     def place(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:

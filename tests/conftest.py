@@ -9,11 +9,13 @@ import torch
 
 from tests import emulator
 from tests.backends import HAS_GPU, Backend
+from tvm_vision import reference
 from tvm_vision.api import call
 from tvm_vision.compiler import targets
 from tvm_vision.runtime import places
 
 _EMULATED = ["emulator-forward", "emulator-backward"]
+_ONCE = ["cpu", "gpu" if HAS_GPU else "emulator-shuffled"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -70,10 +72,16 @@ def on(request, emulate):
     return _backend(request.param, emulate)
 
 
-@pytest.fixture(params=["cpu", "gpu" if HAS_GPU else "emulator-shuffled"])
+@pytest.fixture(params=_ONCE)
 def once(request, emulate):
     """As `on`, with the emulator in one order only: for large inputs, and for options that no barrier depends on."""
     return _backend(request.param, emulate)
+
+
+@pytest.fixture(params=["reference", *_ONCE])
+def either(request, emulate):
+    """As `once`, and the reference too: for comparisons with an outside oracle."""
+    return reference if request.param == "reference" else _backend(request.param, emulate)
 
 
 @pytest.fixture

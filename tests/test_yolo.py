@@ -31,12 +31,6 @@ def assert_detections(found, expected):
     np.testing.assert_allclose(found[:, 4:], expected[:, 4:], atol=1e-5, rtol=0)
 
 
-@pytest.fixture(params=["ours", "reference"])
-def either(request, once):
-    """The outside oracles check the reference too."""
-    return once if request.param == "ours" else tv.reference
-
-
 @pytest.mark.parametrize("case", CV2_CASES)
 def test_region_and_nms_against_opencv(either, case):
     params = json.loads(str(CV2[f"{case}/params"]))

@@ -11,7 +11,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("api", "cli", "compiler", "ops", "public", "reference", "results", "runtime", "schedules")
+_SUBMODULES = (
+    "api",
+    "cli",
+    "compiler",
+    "ops",
+    "options",
+    "public",
+    "reference",
+    "results",
+    "runtime",
+    "schedules",
+    "selfcheck",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,20 +1,23 @@
 """The public names."""
 
+from .api.proposal import proposal
 from .api.sorting import argsort, sort, topk
 from .api.suppression import batched_nms, multiclass_nms, nms
 from .api.yolo import region, unletterbox, yolo_detect, yolov8_detect, yolox_detect
 from .compiler.targets import BuildError
-from .results import Detections
+from .results import Detections, Proposals
 from .runtime import load
 
 __all__ = [
     "BuildError",
     "Detections",
+    "Proposals",
     "argsort",
     "batched_nms",
     "load",
     "multiclass_nms",
     "nms",
+    "proposal",
     "region",
     "sort",
     "topk",

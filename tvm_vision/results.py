@@ -16,3 +16,14 @@ class Detections(NamedTuple):
     """int32 [B, M]: which of the input's boxes each one is."""
     count: Any  # type: ignore[assignment]
     """int32 [B]"""
+
+
+class Proposals(NamedTuple):
+    """The same number of rows for each image. An image with fewer proposals repeats them, in order."""
+
+    rois: Any
+    """[B * rows, 5] as image number, x1, y1, x2, y2."""
+    scores: Any
+    """[B * rows]"""
+    count: Any  # type: ignore[assignment]
+    """int32 [B]: how many of each image's rows come before the first repeat."""

@@ -1,5 +1,6 @@
 """The CPU schedule."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 import attrs
@@ -7,10 +8,13 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tvm_vision.ops.expr import Expr, dtype_of, substitute
+from tvm_vision.ops.proposal import RepeatKept
 from tvm_vision.ops.sorting import Sort
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
+from .. import ir
 from ..base import TargetSchedule
+from ..tables import repeat_kept
 from . import sort, suppress
 
 
@@ -21,7 +25,11 @@ class CpuSchedule(TargetSchedule):
         Suppress: suppress.suppress,
         SuppressClasses: suppress.suppress_classes,
         MergeClasses: suppress.merge_classes,
+        RepeatKept: repeat_kept,
     }
+
+    def each(self, count: Expr) -> Iterator[Expr]:
+        return ir.parallel(count)
 
     def place(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
         # The innermost loop stays whole, for LLVM to vectorise.

@@ -12,7 +12,7 @@ from tvm_vision.ops.keys import passes, precedes, score_key
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses, Survivors
 
 from .. import ir
-from ..detections import DetectionTable
+from ..tables import DetectionTable
 from .sort import SortedList, Workers
 
 if TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """The CUDA schedule."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import attrs
@@ -7,12 +8,14 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from tvm_vision.ops.expr import Expr, dtype_of
+from tvm_vision.ops.proposal import RepeatKept
 from tvm_vision.ops.region import Region
 from tvm_vision.ops.sorting import Sort
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from ..base import TargetSchedule
-from . import classes, region, sort, suppress
+from ..tables import repeat_kept
+from . import classes, region, sort, suppress, threads
 
 _THREADS = 256
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
@@ -29,6 +32,7 @@ class CudaSchedule(TargetSchedule):
         SuppressClasses: classes.suppress_classes,
         MergeClasses: classes.merge_classes,
         Region: region.region,
+        RepeatKept: repeat_kept,
     }
 
     @property
@@ -36,10 +40,13 @@ class CudaSchedule(TargetSchedule):
         """The most shared memory that one block can have."""
         return _SHARED_KIB.get(self.arch.rstrip("af"), 99) * 1024
 
+    def each(self, count: Expr) -> Iterator[Expr]:
+        return threads.each(count, _THREADS)
+
     def place(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
-        blocks, threads = schedule.split(schedule.fuse(*loops), [None, _THREADS])
-        schedule.bind(blocks, "blockIdx.x")
-        schedule.bind(threads, "threadIdx.x")
+        outer, inner = schedule.split(schedule.fuse(*loops), [None, _THREADS])
+        schedule.bind(outer, "blockIdx.x")
+        schedule.bind(inner, "threadIdx.x")
 
     def finish(self, body: tirx.Stmt) -> tirx.Stmt:
         rules = [(tirx.Mul, _rounded("mul")), (tirx.Div, _rounded("div")), (ir.Call, _math), (tirx.For, _unless_empty)]

@@ -16,7 +16,7 @@ from tvm_vision.ops.keys import passes, precedes, score_key
 from tvm_vision.ops.suppression import MergeClasses, SuppressClasses, Survivors
 
 from .. import ir
-from ..detections import DetectionTable
+from ..tables import DetectionTable
 from .overlap import BoxTile, held, settle
 from .radix import DIGIT_BITS, DIGITS, Reader, Scatter, Tile, TileShape, count_digits, digit_of
 from .ranks import LaneSums, count_leading

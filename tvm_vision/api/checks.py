@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tvm_vision.options import CHOICES
+from tvm_vision.options import FLOATS as FLOATS
+from tvm_vision.options import INTEGERS as INTEGERS
+from tvm_vision.options import NUMBERS as NUMBERS
 from tvm_vision.runtime.places import Array, Place
 from tvm_vision.runtime.signature import MAX_ELEMENTS
 
 T = TypeVar("T")
-
-FLOATS = ("float32", "float16", "bfloat16", "float64")
-INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
-NUMBERS = FLOATS + INTEGERS
 
 _HOST_VALUES = (np.ndarray, list, tuple)
 
@@ -64,7 +64,9 @@ def constant(place: Place, name: str, values: Any, dtype: str, *shape: Any) -> t
     return place.constant(values), dtype
 
 
-def choice(name: str, value: T, allowed: Sequence[T]) -> T:
+def choice(name: str, value: T, allowed: Sequence[Any] = ()) -> T:
+    """One of the `allowed` values, which for a structural option are known from its name."""
+    allowed = allowed or CHOICES[name]
     try:
         return allowed[allowed.index(value)]
     except ValueError:
@@ -109,7 +111,7 @@ def compute_type(*dtypes: str) -> str:
     return "float64" if "float64" in dtypes else "float32"
 
 
-def dtype_choice(name: str, value: Any, allowed: Sequence[str]) -> str:
+def dtype_choice(name: str, value: Any, allowed: Sequence[str] = ()) -> str:
     """A type given by name, or as NumPy or PyTorch spell it."""
     if type(value) is not str:
         value = getattr(value, "__name__", None) or str(value).removeprefix("torch.")

@@ -33,7 +33,7 @@ def topk(x: Array, k: int, axis: int = -1, *, largest: bool = True, index_dtype:
 def _sort(operator: str, x: Array, axis: int, k: int | None, descending: bool, index_dtype: Any) -> list[Array]:
     place = place_of(x, "x")
     x, dtype = checks.tensor(place, "x", x, checks.NUMBERS)
-    shape, index_dtype = x.shape, checks.dtype_choice("index_dtype", index_dtype, ("int64", "int32"))
+    shape, index_dtype = x.shape, checks.dtype_choice("index_dtype", index_dtype)
     rank = len(shape)
     if not rank:
         raise ValueError("x: expected at least one axis, got a scalar")

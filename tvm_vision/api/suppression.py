@@ -9,8 +9,6 @@ from tvm_vision.runtime.places import Array, place_of
 from . import checks
 from .call import call
 
-_BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
-
 
 def nms(
     boxes: Array,
@@ -79,8 +77,8 @@ def multiclass_nms(
         box_dtype=box_dtype,
         score_dtype=score_dtype,
         class_agnostic=bool(class_agnostic),
-        box_format=checks.choice("box_format", box_format, _BOX_FORMATS),
-        offset=checks.choice("offset", offset, (0, 1)),
+        box_format=checks.choice("box_format", box_format),
+        offset=checks.choice("offset", offset),
     )
     return Detections(*fields)
 
@@ -112,8 +110,8 @@ def _suppress(
     options = {
         "box_dtype": box_dtype,
         "score_dtype": score_dtype,
-        "box_format": checks.choice("box_format", box_format, _BOX_FORMATS),
-        "offset": checks.choice("offset", offset, (0, 1)),
+        "box_format": checks.choice("box_format", box_format),
+        "offset": checks.choice("offset", offset),
     }
     if labels:
         idxs, options["idx_dtype"] = checks.tensor(place, "idxs", labels[0], checks.NUMBERS, boxes.shape[0])

@@ -11,9 +11,6 @@ from . import checks
 from .call import call
 from .suppression import selection
 
-_ACTIVATIONS = ("sigmoid", "softmax")
-_LETTERBOXES = ("darknet", "top_left", "ultralytics", "stretch")
-
 
 def region(
     x: Array,
@@ -31,7 +28,7 @@ def region(
     objectness times each class's probability. Those products are 0 where objectness is `<` `object_threshold` or they
     are `<=` `class_threshold`. `activation` is "sigmoid" or "softmax", for the classes. `layout` is "NCHW" or "NHWC".
     """
-    place, layout = place_of(x, "x"), checks.choice("layout", layout, ("NCHW", "NHWC"))
+    place, layout = place_of(x, "x"), checks.choice("layout", layout)
     x, dtype = checks.tensor(place, "x", x, checks.FLOATS, *layout)
     anchors, anchor_dtype = checks.constant(place, "anchors", anchors, checks.compute_type(dtype), "A", 2)
     _box_channels("x", x.shape[layout.index("C")], anchors.shape[0])
@@ -45,7 +42,7 @@ def region(
         checks.real("scale_xy", scale_xy),
         dtype=dtype,
         anchor_dtype=anchor_dtype,
-        activation=checks.choice("activation", activation, _ACTIVATIONS),
+        activation=checks.choice("activation", activation),
         layout=layout,
     )
     return rows
@@ -106,10 +103,10 @@ def yolo_detect(
         anchor_counts=tuple(counts),
         dtype=dtype,
         anchor_dtype=anchor_dtype,
-        activation=checks.choice("activation", activation, _ACTIVATIONS),
+        activation=checks.choice("activation", activation),
         activated=bool(activated),
-        decode=checks.choice("decode", decode, ("darknet", "v5")),
-        score_mode=checks.choice("score_mode", score_mode, ("product", "class", "objectness")),
+        decode=checks.choice("decode", decode),
+        score_mode=checks.choice("score_mode", score_mode),
         class_agnostic=bool(class_agnostic),
         **options,
     )
@@ -207,7 +204,7 @@ def _placement(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments and the structural options that say how boxes get back to their pictures."""
     scalars = *checks.size_pair("input_wh", input_wh), bool(clip)
-    letterbox = checks.choice("letterbox", letterbox, _LETTERBOXES)
+    letterbox = checks.choice("letterbox", letterbox)
     if image_wh is None:
         return scalars, {}
     if checks.is_host_value(image_wh) or place.is_host:

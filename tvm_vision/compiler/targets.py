@@ -1,5 +1,6 @@
 """What a module can be built for, and the tools that turn TVM's output into a shared library."""
 
+import ctypes
 import functools
 import importlib.util
 import os
@@ -111,11 +112,22 @@ def _native_model() -> str:
 
 def find_nvcc() -> Path:
     """The nvcc of the `cuda` extra if that is installed, else the one on the path."""
-    spec = importlib.util.find_spec("nvidia")
-    folders = [str(Path(root, "cu13", "bin")) for root in (spec.submodule_search_locations or [] if spec else [])]
+    folders = [str(toolkit / "bin") for toolkit in _pip_toolkits()]
     if found := shutil.which("nvcc", path=os.pathsep.join([*folders, *os.get_exec_path()])):
         return Path(found)
     raise BuildError("building for CUDA needs nvcc: install tvm_vision with its extra, as in `pip install '.[cuda]'`")
+
+
+def load_cuda_runtime() -> None:
+    """TVM's own GPU tensors need the CUDA runtime, and do not look where pip puts it. Call this before importing TVM."""
+    for toolkit in _pip_toolkits():
+        for library in toolkit.glob("lib/libcudart.so.13"):
+            ctypes.CDLL(str(library))
+
+
+def _pip_toolkits() -> list[Path]:
+    spec = importlib.util.find_spec("nvidia")
+    return [Path(root, "cu13") for root in (spec and spec.submodule_search_locations) or ()]
 
 
 def find_compiler() -> str:

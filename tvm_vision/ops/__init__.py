@@ -1,6 +1,6 @@
 """What each operator computes. Nothing here names a target or a thread."""
 
-from . import letterbox, region, sorting, suppression, yolo
+from . import letterbox, proposal, region, sorting, suppression, yolo
 from .definition import Definition
 
 DEFINITIONS: dict[str, Definition] = {
@@ -12,6 +12,7 @@ DEFINITIONS: dict[str, Definition] = {
         suppression.nms,
         suppression.batched_nms,
         suppression.multiclass_nms,
+        proposal.proposal,
         region.region,
         letterbox.unletterbox,
         yolo.yolo_detect,

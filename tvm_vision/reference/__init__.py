@@ -1,5 +1,9 @@
-"""The operators in plain NumPy: slow, obvious, and sharing no arithmetic with the kernels. Arguments are not checked."""
+"""The operators in plain NumPy: slow, obvious, and sharing no arithmetic with the kernels.
 
+They take the arguments of the public functions, and do not check them.
+"""
+
+from .proposal import proposal
 from .sorting import argsort, sort, topk
 from .suppression import batched_nms, multiclass_nms, nms
 from .yolo import region, unletterbox, yolo_detect, yolov8_detect, yolox_detect
@@ -9,6 +13,7 @@ __all__ = [
     "batched_nms",
     "multiclass_nms",
     "nms",
+    "proposal",
     "region",
     "sort",
     "topk",

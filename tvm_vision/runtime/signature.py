@@ -34,7 +34,7 @@ class Signature(NamedTuple):
     """The sizes of the arrays within it."""
 
     def symbols(self) -> dict[str, tuple[int, int | None]]:
-        """Where each name in the formulas gets its value: the number of an argument, and an axis unless it is scalar."""
+        """Where each name in the formulas gets its value: an argument's number, and an axis unless it is scalar."""
         found: dict[str, tuple[int, int | None]] = {}
         for number, argument in enumerate(self.arguments):
             if argument.shape is None and "int" in argument.dtype:

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def assert_same(found: Any, expected: Any, tolerance: float = 0.0, name: str = "result") -> None:
-    """Types, shapes and integers must be equal. Floats may differ by `tolerance` times the larger of 1 and their scale."""
+    """Types, shapes and integers must be equal. Floats may differ by `tolerance` times their scale, at least 1."""
     if isinstance(expected, tuple):
         fields = getattr(expected, "_fields", range(len(expected)))
         for field, part, wanted in zip(fields, found, expected, strict=True):

@@ -48,6 +48,14 @@ def yolov8_output(rng: np.random.Generator, batch: int, rows: int, classes: int)
     )
 
 
+def rpn_outputs(rng: np.random.Generator, batch: int, anchors: int, width: int, height: int) -> tuple[np.ndarray, ...]:
+    """cls_prob, bbox_pred and im_info, for pictures that fill a little less than the feature map at stride 16."""
+    sizes = rng.uniform(0.7, 1, (batch, 2)) * (16 * height, 16 * width)
+    info = np.column_stack([sizes.round(), rng.uniform(1, 2, batch)])
+    deltas = rng.normal(0, 0.3, (batch, 4 * anchors, height, width))
+    return scores(rng, batch, 2 * anchors, height, width), deltas.astype("float32"), info.astype("float32")
+
+
 def _batch_of_boxes(rng: np.random.Generator) -> np.ndarray:
     return np.stack([clustered_boxes(rng, 700) for _ in range(2)])
 
@@ -63,6 +71,7 @@ SAMPLES: dict[str, Callable[[np.random.Generator], Sample]] = {
     "nms": lambda rng: Sample((clustered_boxes(rng, 5000), scores(rng, 5000), 0.5)),
     "batched_nms": lambda rng: Sample((clustered_boxes(rng, 2000), scores(rng, 2000), rng.integers(5, size=2000), 0.5)),
     "multiclass_nms": lambda rng: Sample((_batch_of_boxes(rng), scores(rng, 2, 700, 5), 0.5), {"score_threshold": 0.3}),
+    "proposal": lambda rng: Sample(rpn_outputs(rng, 2, 12, 25, 19), {}, 1e-5),
     "region": lambda rng: Sample((yolo_head(rng, 2, 3, 20, 13, 9), [(1, 2), (3, 2), (4, 5)]), {}, 1e-5),
     "unletterbox": lambda rng: Sample((_batch_of_boxes(rng), (416, 416), [(640, 480), (333, 500)]), {}, 1e-5),
     "yolo_detect": lambda rng: Sample((_heads(rng), YOLO_ANCHORS, (160, 96)), {}, 1e-5),

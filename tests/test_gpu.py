@@ -1,0 +1,125 @@
+"""What only a real GPU can show: streams, CUDA graphs, races and running out of memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import tvm
+import tvm_ffi
+
+import tvm_vision as tv
+from tests.backends import map_arrays, needs_gpu, to_torch
+from tests.test_arrays import parts
+from tvm_vision.selfcheck.samples import SAMPLES, YOLO_ANCHORS, scores, yolo_head
+
+pytestmark = needs_gpu
+
+WAITING = {"nms", "batched_nms"}
+FIXED_SHAPE = [operator for operator in SAMPLES if operator not in WAITING]
+SPIN_CYCLES = 1_000_000_000
+
+
+def sample(operator, seed=0):
+    arguments, options, _ = SAMPLES[operator](np.random.default_rng(seed))
+    tensors = map_arrays(to_torch, arguments)
+    flat = []
+    map_arrays(flat.append, tensors)
+    return flat, lambda: parts(getattr(tv, operator)(*tensors, **options))
+
+
+def same(found, expected):
+    return all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("operator", SAMPLES)
+def test_the_same_bytes_on_every_run(operator):
+    _, call = sample(operator)
+    expected = call()
+    differences = sum(sum((a != b).sum() for a, b in zip(call(), expected, strict=True)) for _ in range(2000))
+    assert differences == 0
+
+
+@pytest.mark.parametrize("operator", FIXED_SHAPE)
+def test_work_goes_on_the_current_stream_and_does_not_wait(operator):
+    (tensors, call), (others, other_call) = sample(operator), sample(operator, 1)
+    expected, stream = other_call(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        call()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(SPIN_CYCLES)
+        for tensor, other in zip(tensors, others, strict=True):
+            tensor.copy_(other)
+        found = call()
+        assert not stream.query()
+    stream.synchronize()
+    assert same(found, expected)
+
+
+@pytest.mark.parametrize("operator", FIXED_SHAPE)
+def test_capture_in_a_cuda_graph(operator):
+    (tensors, call), (others, other_call) = sample(operator), sample(operator, 1)
+    expected, graph = other_call(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = call()
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.copy_(other)
+    graph.replay()
+    assert same(found, expected)
+
+
+def test_a_graph_keeps_the_constants_that_it_was_captured_with(rng):
+    head, graph = to_torch(yolo_head(rng, 1, 3, 4, 5, 3)), torch.cuda.CUDAGraph()
+    expected = tv.region(head, YOLO_ANCHORS[0])
+    with torch.cuda.graph(graph):
+        found = tv.region(head, YOLO_ANCHORS[0])
+    for _ in range(600):
+        tv.region(head, rng.random((3, 2)))
+    graph.replay()
+    assert torch.equal(found, expected)
+
+
+def test_cupy_streams_and_graphs(rng):
+    cupy = pytest.importorskip("cupy")
+    head = yolo_head(rng, 1, 3, 4, 5, 3)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.asarray(head)
+        expected = tv.region(x, YOLO_ANCHORS[0]).get()
+        x[...] = 0
+        stream.begin_capture()
+        found = tv.region(x, YOLO_ANCHORS[0])
+        graph = stream.end_capture()
+        x.set(head)
+        graph.launch(stream)
+        np.testing.assert_array_equal(found.get(), expected)
+
+
+def test_tvm_tensors_use_tvms_current_stream(rng):
+    values, stream = to_torch(scores(rng, 3, 5000)), torch.cuda.Stream()
+    x = torch.zeros_like(values)
+    view = tvm.runtime.from_dlpack(x)
+    with torch.cuda.stream(stream), tvm_ffi.use_raw_stream(tvm.cuda(), stream.cuda_stream):
+        tv.sort(view)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(SPIN_CYCLES)
+        x.copy_(values)
+        found, _ = tv.sort(view)
+    stream.synchronize()
+    np.testing.assert_array_equal(found.numpy(), values.sort().values.cpu())
+
+
+def test_several_threads_on_several_streams():
+    def work(operator):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return all(same(calls[operator](), expected[operator]) for _ in range(50))
+
+    calls = {operator: sample(operator)[1] for operator in SAMPLES}
+    expected = {operator: call() for operator, call in calls.items()}
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, [operator for operator in SAMPLES for _ in range(2)]))
+
+
+def test_arrays_on_different_devices_are_refused():
+    with pytest.raises(ValueError, match=r"scores: expected a PyTorch array on cuda:0.* got a PyTorch array on the CPU"):
+        tv.nms(torch.zeros(3, 4, device="cuda"), torch.zeros(3), 0.5)

@@ -1,0 +1,1 @@
+"""Measured settings for the schedules, one file for each architecture."""

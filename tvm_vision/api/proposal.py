@@ -1,0 +1,85 @@
+"""Faster R-CNN's proposal layer."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_vision.results import Proposals
+from tvm_vision.runtime.places import Array, place_of
+
+from . import checks
+from .call import call
+
+
+def proposal(
+    cls_prob: Array,
+    bbox_pred: Array,
+    im_info: Any,
+    *,
+    scales: Sequence[float] = (4, 8, 16, 32),
+    ratios: Sequence[float] = (0.5, 1, 2),
+    feature_stride: int = 16,
+    threshold: float = 0.7,
+    rpn_pre_nms_top_n: int = 6000,
+    rpn_post_nms_top_n: int = 300,
+    rpn_min_size: float = 16,
+    iou_loss: bool = False,
+) -> Proposals:
+    """Regions of interest from a region proposal network, equal to those of MXNet's MultiProposal.
+
+    There are A = len(ratios) x len(scales) anchors. `cls_prob` [B, 2A, H, W] has the object scores in its second half,
+    and `bbox_pred` is [B, 4A, H, W]. The rows of `im_info` [B, 3] are height, width and scale. Of each image's best
+    `rpn_pre_nms_top_n` boxes (-1 for all), NMS at the IoU `threshold` keeps up to `rpn_post_nms_top_n`. Boxes smaller
+    than `rpn_min_size` x scale score -1. With `iou_loss` the network moves corners, in place of centre and size.
+    """
+    place = place_of(cls_prob, "cls_prob")
+    cls_prob, dtype = checks.tensor(place, "cls_prob", cls_prob, checks.FLOATS, "B", "2A", "H", "W")
+    batch, _, height, width = cls_prob.shape
+    bbox_pred, _ = checks.tensor(place, "bbox_pred", bbox_pred, (dtype,), batch, "4A", height, width)
+    wide, stride = checks.compute_type(dtype), checks.integer("feature_stride", feature_stride, 1)
+    im_info, info_dtype = checks.constant(place, "im_info", im_info, wide, batch, 3)
+    scales, ratios = _positive("scales", scales), _positive("ratios", ratios)
+    for name, array, values in (("cls_prob", cls_prob, 2), ("bbox_pred", bbox_pred, 4)):
+        if checks.differ(array.shape[1], values * len(scales) * len(ratios)):
+            needed = f"{values} x {len(scales)} scales x {len(ratios)} ratios = {values * len(scales) * len(ratios)}"
+            raise ValueError(f"{name}: expected {needed} channels, got {array.shape[1]}")
+    fields = call(
+        place,
+        "proposal",
+        cls_prob,
+        bbox_pred,
+        im_info,
+        place.constant(base_anchors(scales, ratios, stride, wide)),
+        float(stride),
+        checks.real("threshold", threshold, 0),
+        checks.limit("rpn_pre_nms_top_n", None if rpn_pre_nms_top_n == -1 else rpn_pre_nms_top_n),
+        checks.integer("rpn_post_nms_top_n", rpn_post_nms_top_n),
+        checks.real("rpn_min_size", rpn_min_size),
+        dtype=dtype,
+        info_dtype=info_dtype,
+        iou_loss=bool(iou_loss),
+    )
+    return Proposals(*fields)
+
+
+@functools.lru_cache(maxsize=64)
+def base_anchors(scales: tuple[float, ...], ratios: tuple[float, ...], stride: int, dtype: str) -> np.ndarray:
+    """The corners [A, 4] of the first cell's anchors. Sizes are rounded in float32, as MXNet rounds them."""
+    anchors = []
+    for ratio in map(np.float32, ratios):
+        width = math.floor(math.sqrt(math.floor(np.float32(stride * stride) / ratio)) + 0.5)
+        height = math.floor(width * ratio + 0.5)
+        for scale in scales:
+            reach = np.array([width * scale - 1, height * scale - 1]) / 2
+            anchors.append((stride - 1) / 2 + np.concatenate([-reach, reach]))
+    return np.array(anchors, dtype)
+
+
+def _positive(name: str, values: Any) -> tuple[float, ...]:
+    numbers = checks.host_array(name, values, "float64").ravel().tolist()
+    if not numbers or not all(0 < number < math.inf for number in numbers):
+        raise ValueError(f"{name}: expected one or more positive numbers, got {values!r}")
+    return tuple(numbers)

@@ -1,0 +1,26 @@
+"""Compile operators ahead of time, with or without the target's hardware."""
+
+import argparse
+from pathlib import Path
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "operators",
+        nargs="+",
+        metavar="OPERATOR",
+        help="'all', or [NAME=]OPERATOR[:OPTION=VALUE,...], such as nms or half_sort=sort:dtype=float16",
+    )
+    parser.add_argument("--target", required=True, help="cuda:sm_90 or another architecture, cpu, or cpu:native")
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="adds to this folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    from tvm_vision.compiler.export import export, parse_variants
+    from tvm_vision.compiler.targets import parse_target
+
+    target, variants = parse_target(args.target), parse_variants(args.operators)
+    for name in export(variants, target, args.output):
+        print(f"compiled {name}", flush=True)
+    print(f"wrote {args.output / 'manifest.json'} for {target}")
+    return 0

@@ -1,0 +1,17 @@
+"""The values that structural options may take. An option means the same in every operator that has it."""
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
+NUMBERS = FLOATS + INTEGERS
+
+CHOICES: dict[str, tuple[object, ...]] = {
+    "activation": ("sigmoid", "softmax"),
+    "box_format": ("xyxy", "xywh", "cxcywh"),
+    "decode": ("darknet", "v5"),
+    "index_dtype": ("int64", "int32"),
+    "layout": ("NCHW", "NHWC"),
+    "letterbox": ("darknet", "top_left", "ultralytics", "stretch"),
+    "offset": (0, 1),
+    "rank": (1, 2, 3),
+    "score_mode": ("product", "class", "objectness"),
+}

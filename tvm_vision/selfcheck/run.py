@@ -1,0 +1,65 @@
+"""Choosing a device, and running the samples on it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from os import sched_getaffinity
+from typing import Any
+
+import numpy as np
+
+import tvm_vision
+from tvm_vision import reference
+from tvm_vision.compiler.targets import load_cuda_runtime
+from tvm_vision.runtime import driver
+from tvm_vision.runtime.places import Place, place_of
+
+from .compare import assert_same
+from .samples import SAMPLES
+
+
+def choose_place(target: str | None) -> tuple[Place, str]:
+    """Where to run, and a description of it. A GPU is reached through TVM's tensors, so no other library is needed."""
+    cpu = place_of(np.empty(0), "x")
+    if target in ("cpu", "cpu:native"):
+        return cpu, "the CPU"
+    if target and target.partition(":")[0] != "cuda":
+        raise ValueError(f"target: expected 'cuda' or 'cpu', got {target!r}")
+    try:
+        arch = driver.architecture(0)
+    except driver.DriverError as error:
+        if target:
+            raise
+        return cpu, f"the CPU, because {error}"
+    if target not in (None, "cuda", f"cuda:{arch}"):
+        raise ValueError(f"target: this machine's GPU is cuda:{arch}, and cannot run {target}")
+    load_cuda_runtime()
+    import tvm
+
+    return place_of(tvm.runtime.empty((1,), "int8", tvm.cuda(0)), "x"), f"CUDA: {driver.device_name(0)}, {arch}"
+
+
+def check(place: Place, operators: Sequence[str] = ()) -> Iterator[tuple[str, str | None]]:
+    """Each operator's name, and what is wrong with it, if anything."""
+    if unknown := set(operators) - set(SAMPLES):
+        raise ValueError(f"unknown operator {min(unknown)!r}: expected one of {', '.join(SAMPLES)}")
+    names = operators or list(SAMPLES)
+    # Threads let the compilers run side by side.
+    with ThreadPoolExecutor(len(sched_getaffinity(0))) as pool:
+        yield from zip(names, pool.map(lambda name: _problem(place, name), names), strict=True)
+
+
+def _problem(place: Place, operator: str) -> str | None:
+    arguments, options, tolerance = SAMPLES[operator](np.random.default_rng(0))
+    found = getattr(tvm_vision, operator)(*_moved(arguments, place.from_numpy), **options)
+    found = tuple(map(place.to_numpy, found)) if isinstance(found, tuple) else place.to_numpy(found)
+    try:
+        assert_same(found, getattr(reference, operator)(*arguments, **options), tolerance)
+    except AssertionError as error:
+        return " ".join(str(error).split())[:300]
+    return None
+
+
+def _moved(value: Any, move: Callable[[np.ndarray], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, move) for item in value)
+    return move(value) if isinstance(value, np.ndarray) else value
