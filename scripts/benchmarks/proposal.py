@@ -1,0 +1,49 @@
+"""The proposal layer of Faster R-CNN for 600 x 1000 pictures: the best 6000 boxes in, 300 out."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torchvision
+
+import tvm_vision as tv
+from tvm_vision.api.proposal import base_anchors
+from tvm_vision.selfcheck.compare import assert_same
+from tvm_vision.selfcheck.samples import rpn_outputs
+
+from .workload import Workload, on_gpu, on_host, seeded
+
+_SCALES, _RATIOS, _HEIGHT, _WIDTH = (8, 16, 32), (0.5, 1, 2), 38, 63
+
+
+def _torch_proposal(cls_prob: torch.Tensor, bbox_pred: torch.Tensor, im_info: torch.Tensor) -> list[torch.Tensor]:
+    """The layer as it is usually written, without MXNet's padding."""
+    anchors = cls_prob.new_tensor(base_anchors(_SCALES, _RATIOS, 16, "float32"))
+    y, x = torch.meshgrid(*(16 * torch.arange(n, device="cuda") for n in (_HEIGHT, _WIDTH)), indexing="ij")
+    centres = (torch.stack([x, y], -1)[:, :, None] + (anchors[:, :2] + anchors[:, 2:]) / 2).flatten(0, 2)
+    sizes = (anchors[:, 2:] - anchors[:, :2] + 1).repeat(_HEIGHT * _WIDTH, 1)
+    scores, best = cls_prob[:, len(anchors) :].permute(0, 2, 3, 1).flatten(1).topk(6000)
+    deltas = bbox_pred.permute(0, 2, 3, 1).reshape(len(best), -1, 4).take_along_dim(best[..., None], 1)
+    middle, reach = centres[best] + deltas[..., :2] * sizes[best], deltas[..., 2:].exp() * sizes[best] / 2
+    boxes = torch.cat([middle - reach, middle + reach], -1).clamp(min=0).minimum(im_info[:, None, [1, 0, 1, 0]] - 1)
+    return [b[torchvision.ops.nms(b, s, 0.7)[:300]] for b, s in zip(boxes, scores, strict=True)]
+
+
+def _check(result: Any, *inputs: torch.Tensor) -> None:
+    assert_same(on_host(*result), tv.reference.proposal(*on_host(*inputs), scales=_SCALES), 1e-5)
+
+
+def _inputs(batch: int) -> tuple[torch.Tensor, ...]:
+    return on_gpu(*rpn_outputs(seeded(), batch, 9, _WIDTH, _HEIGHT))
+
+
+WORKLOADS = [
+    Workload(
+        f"proposal {_HEIGHT}x{_WIDTH}x9, batch {batch}",
+        partial(_inputs, batch),
+        partial(tv.proposal, scales=_SCALES),
+        _check,
+        {"torch+torchvision": _torch_proposal},
+    )
+    for batch in (1, 8)
+]

@@ -1,0 +1,70 @@
+"""Scores are sorted downwards, and integer feature values upwards."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import tvm_vision as tv
+
+from .workload import Workload, require
+
+
+def _normal(rows: int, length: int) -> torch.Tensor:
+    return torch.randn(rows, length, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+
+
+def _scores(rows: int, length: int) -> torch.Tensor:
+    return _normal(rows, length).sub_(2).sigmoid_()
+
+
+def _features(rows: int, length: int) -> torch.Tensor:
+    return _normal(rows, length).mul_(1000).int()
+
+
+def _any_integers(rows: int, length: int) -> torch.Tensor:
+    return _normal(rows, length).view(torch.int32)
+
+
+def _equal(rows: int, length: int) -> torch.Tensor:
+    return torch.full((rows, length), 0.5, device="cuda")
+
+
+def _torch_sort(x: torch.Tensor) -> Any:
+    return torch.sort(x, stable=True, descending=x.is_floating_point())
+
+
+def _check(indices: torch.Tensor, x: torch.Tensor) -> None:
+    require(torch.equal(indices.long(), _torch_sort(x).indices[:, : indices.shape[1]]), "the order is wrong")
+
+
+def _same_width(result: Any) -> dict[str, Any]:
+    return {"index_dtype": str(result[1].dtype).removeprefix("torch.")}
+
+
+def _argsort(kind: str, rows: int, length: int, make: Callable[[int, int], torch.Tensor], note: str = "") -> Workload:
+    ours, peers = partial(tv.argsort, descending=kind == "f32"), {"torch.sort": _torch_sort}
+    name = f"argsort {kind} {rows}x{length}{note}"
+    return Workload(name, lambda: (make(rows, length),), ours, _check, peers, like=_same_width)
+
+
+def _topk(k: int, rows: int, length: int, make: Callable[[int, int], torch.Tensor], note: str = "") -> Workload:
+    def check(result: Any, x: torch.Tensor) -> None:
+        _check(result[1], x)
+        require(torch.equal(result[0], x.gather(1, result[1].long())), "the values are wrong")
+
+    name, peers = f"topk {k} of {rows}x{length}{note}", {"torch.topk": partial(torch.topk, k=k)}
+    return Workload(name, lambda: (make(rows, length),), partial(tv.topk, k=k), check, peers, like=_same_width)
+
+
+WORKLOADS = [
+    *(_argsort("f32", *shape, _scores) for shape in ((1, 21546), (80, 10647), (1, 1048576))),
+    *(_argsort("i32", *shape, _features) for shape in ((162336, 1024), (16384, 6977))),
+    _argsort("i32", 16384, 6977, _any_integers, ", all 32 bits"),
+    _argsort("f32", 1, 1048576, _equal, ", all equal"),
+    _argsort("f32", 1, 10485760, _scores),
+    _topk(1000, 8, 200000, _scores),
+    _topk(1000, 8, 200000, _equal, ", all equal"),
+    _topk(1000, 8, 2000000, _scores),
+]

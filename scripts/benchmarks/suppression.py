@@ -1,0 +1,70 @@
+"""NMS at IoU 0.5, on a detector's clusters and on the inputs that are hardest for one method or another."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+
+import tvm_vision as tv
+from tvm_vision.selfcheck.samples import clustered_boxes, scores
+
+from .workload import Workload, on_gpu, require, seeded
+
+_IOU = 0.5
+
+
+def _clusters(n: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = seeded()
+    return clustered_boxes(rng, n), scores(rng, n)
+
+
+def _row(step: int, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Squares of side 10, each a step to the right of the last, with falling scores."""
+    boxes = np.array([0, 0, 10, 10]) + np.arange(n)[:, None] * np.array([step, 0, step, 0])
+    return boxes.astype("float32"), np.arange(n, 0, -1, dtype="float32")
+
+
+def _equal_scores(n: int) -> tuple[np.ndarray, np.ndarray]:
+    return _clusters(n)[0], np.ones(n, "float32")
+
+
+def _check(kept: torch.Tensor, boxes: torch.Tensor, values: torch.Tensor, *rest: Any) -> None:
+    """Greedy NMS has one solution: in order of score, a box is kept just when no kept box before it suppresses it."""
+    *labels, threshold = rest
+    order = values.argsort(stable=True, descending=True)
+    rank, is_beaten = order.argsort(), torch.zeros_like(values, dtype=torch.bool)
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
+    for some in kept[:, None].split(512):
+        sides = torch.minimum(boxes[some, 2:], boxes[:, 2:]) - torch.maximum(boxes[some, :2], boxes[:, :2])
+        common = sides.clamp_(min=0).prod(-1)
+        beats = (common / (areas[some] + areas - common) > threshold) & (rank[some] < rank)
+        is_beaten |= (beats & (labels[0][some] == labels[0]) if labels else beats).any(0)
+    require(torch.equal(kept, order[~is_beaten[order]]), "this is not the greedy result")
+
+
+def _nms(n: int, make: Callable[[int], tuple[np.ndarray, np.ndarray]] = _clusters, note: str = "") -> Workload:
+    peers = {"torchvision": torchvision.ops.nms}
+    return Workload(f"nms {n}{note}", lambda: (*on_gpu(*make(n)), _IOU), tv.nms, _check, peers)
+
+
+_HARD: dict[str, Callable[[int], tuple[np.ndarray, np.ndarray]]] = {
+    "no overlaps": partial(_row, 20),
+    "all identical": partial(_row, 0),
+    "equal scores": _equal_scores,
+    "one chain": partial(_row, 3),
+}
+
+WORKLOADS = [
+    *(_nms(n) for n in (1000, 6000, 20000, 100000)),
+    *(_nms(n, make, f", {name}") for name, make in _HARD.items() for n in (1000, 20000)),
+    Workload(
+        "batched_nms 10000, 80 classes",
+        lambda: (*on_gpu(*_clusters(10000), seeded().integers(80, size=10000)), _IOU),
+        tv.batched_nms,
+        _check,
+        {"torchvision": torchvision.ops.batched_nms},
+    ),
+]

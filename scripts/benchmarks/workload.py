@@ -1,0 +1,52 @@
+"""What a row of the benchmark is made of."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+
+@attrs.frozen
+class Workload:
+    name: str
+    make: Callable[[], tuple[Any, ...]]
+    """Seeded inputs, on the GPU."""
+    ours: Callable[..., Any]
+    """The public call, given the inputs."""
+    check: Callable[..., None]
+    """`check(result, *inputs)` raises if our result is wrong."""
+    peers: Mapping[str, Callable[..., Any]] = attrs.field(factory=dict)
+    """Calls that do the same job, given the inputs."""
+    case: str = attrs.Factory(lambda self: self.name, takes_self=True)
+    """The case of a folder of peers that, if it is there, supplies the inputs and the peers instead."""
+    adopt: Callable[..., tuple[Any, ...]] = lambda *inputs: inputs
+    """Our inputs, from those of that case."""
+    like: Callable[[Any], dict[str, Any]] = lambda result: {}
+    """Options of `ours` that make it do what the fastest peer did, given that peer's result."""
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def on_gpu(*arrays: np.ndarray) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.from_numpy(np.ascontiguousarray(array)).cuda() for array in arrays)
+
+
+def on_host(*tensors: torch.Tensor) -> tuple[np.ndarray, ...]:
+    return tuple(tensor.cpu().numpy() for tensor in tensors)
+
+
+def seeded() -> np.random.Generator:
+    return np.random.default_rng(0)
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)

@@ -1,0 +1,115 @@
+"""The region layer, and YOLOv3 at 416 x 416 with 80 classes from raw heads to detections."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+
+import tvm_vision as tv
+from tvm_vision.selfcheck.samples import YOLO_ANCHORS, yolo_head
+
+from .workload import Workload, on_gpu, on_host, require, seeded
+
+_CUT, _SIDE, _GRIDS, _CHANNELS = 0.25, 416, (13, 26, 52), 85
+_ANCHORS = np.array(YOLO_ANCHORS, "float32")
+
+
+def _torch_decode(x: torch.Tensor, anchors: torch.Tensor, activation: str) -> tuple[torch.Tensor, ...]:
+    """Centres, sizes, objectness and class scores of an NHWC head."""
+    side = x.shape[1]
+    x, steps = x.unflatten(3, (len(anchors), -1)), torch.arange(side, device="cuda")
+    cells = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)[:, :, None]
+    objectness, classes = (
+        x[..., 4:5].sigmoid(),
+        x[..., 5:].softmax(-1) if activation == "softmax" else x[..., 5:].sigmoid(),
+    )
+    return (x[..., :2].sigmoid() + cells) / side, x[..., 2:4].exp() * anchors / side, objectness, objectness * classes
+
+
+def _region(side: int, count: int, activation: str, layout: str = "NHWC") -> Workload:
+    options: dict[str, Any] = {"activation": activation, "layout": layout}
+    channels_last = (0, 1, 2, 3) if layout == "NHWC" else (0, 2, 3, 1)
+
+    def make() -> tuple[torch.Tensor, ...]:
+        x = yolo_head(seeded(), 8, count, 80, side, side)
+        return on_gpu(
+            x.transpose(0, 2, 3, 1) if layout == "NHWC" else x, seeded().uniform(1, 9, (count, 2)).astype("f")
+        )
+
+    def peer(x: torch.Tensor, anchors: torch.Tensor) -> torch.Tensor:
+        *box, scores = _torch_decode(x.permute(channels_last), anchors, activation)
+        return torch.cat([*box, scores * (scores > _CUT)], -1)
+
+    def check(rows: torch.Tensor, *inputs: torch.Tensor) -> None:
+        x, anchors = on_host(*inputs)
+        expected = tv.reference.region(x, anchors, **options)
+        is_score = np.arange(_CHANNELS) >= 5
+        is_right = np.isclose(rows.cpu(), np.where(is_score & (expected <= _CUT), 0, expected), 1e-5, 1e-5)
+        require((is_right | np.isclose(expected, _CUT, 0, 1e-5)).all(), "the rows differ from the reference")
+
+    return Workload(
+        f"region 8x{side}x{side}x{count * _CHANNELS} {activation}{', NCHW' * (layout == 'NCHW')}",
+        make,
+        partial(tv.region, class_threshold=_CUT, **options),
+        check,
+        {"torch": peer},
+        adopt=lambda x, anchors, scale, _: (x, anchors * side / scale),
+    )
+
+
+def _heads(batch: int, score: float) -> tuple[Any, ...]:
+    rng = seeded()
+    heads = [yolo_head(rng, batch, 3, 80, side, side) for side in _GRIDS]
+    for head in heads:
+        head[:, 4::_CHANNELS] = rng.normal(-11, 3, head[:, 4::_CHANNELS].shape)
+    return list(on_gpu(*heads)), score
+
+
+def _raw_heads(activated: torch.Tensor, score: float) -> tuple[Any, ...]:
+    """From [B, 3, 85, cells of all heads], with sigmoids applied, back to what the network wrote."""
+    logits = activated.double().logit(1e-12).float()
+    logits[:, :, 2:4] = activated[:, :, 2:4]
+    parts = zip(logits.flatten(1, 2).split([side * side for side in _GRIDS], 2), _GRIDS, strict=True)
+    return [part.unflatten(2, (side, side)).contiguous() for part, side in parts], score
+
+
+def _torch_yolo(heads: list[torch.Tensor], score: float) -> list[torch.Tensor]:
+    anchors = [head.new_tensor(sizes * head.shape[2] / _SIDE) for head, sizes in zip(heads, _ANCHORS, strict=True)]
+    decoded = [_torch_decode(head.permute(0, 2, 3, 1), a, "sigmoid") for head, a in zip(heads, anchors, strict=True)]
+    centre, size, _, scores = (
+        torch.cat([part.flatten(1, 3) for part in parts], 1) for parts in zip(*decoded, strict=True)
+    )
+    kept = []
+    for boxes, table in zip(torch.cat([centre - size / 2, centre + size / 2], -1), scores, strict=True):
+        box, label = torch.where(table > score)
+        kept.append(boxes[box[torchvision.ops.batched_nms(boxes[box], table[box, label], label, 0.45)]])
+    return kept
+
+
+def _yolo(batch: int, score: float, most: int) -> Workload:
+    """The peers return every detection, so `most` has to leave room for them all."""
+
+    def run(library: Any, heads: list[Any], score: float) -> Any:
+        return library.yolo_detect(heads, _ANCHORS, (_SIDE, _SIDE), score_threshold=score, max_output=most)
+
+    def check(found: Any, heads: list[torch.Tensor], score: float) -> None:
+        found, expected = tv.Detections(*on_host(*found)), run(tv.reference, list(on_host(*heads)), score)
+        require(0 < found.count.max() < most, f"{found.count.max()} detections do not suit {most} rows")
+        for b in range(batch):
+            ours, theirs = ({*zip(d.indices[b], d.classes[b], strict=True)} for d in (found, expected))
+            # A score or an IoU within rounding of its threshold may fall either way.
+            require(len(ours ^ theirs) <= len(theirs) // 1000, f"{len(ours ^ theirs)} detections differ")
+        require((np.diff(found.scores) <= 0).all(), "the scores are out of order")
+
+    name, peers = f"yolov3 score {score}, batch {batch}", {"torch+torchvision": _torch_yolo}
+    return Workload(name, partial(_heads, batch, score), partial(run, tv), check, peers, adopt=_raw_heads)
+
+
+WORKLOADS = [
+    _region(76, 3, "sigmoid"),
+    _region(76, 3, "sigmoid", "NCHW"),
+    _region(13, 5, "softmax"),
+    *(_yolo(batch, score, most) for score, most in ((0.25, 300), (0.001, 16384)) for batch in (1, 8)),
+]
