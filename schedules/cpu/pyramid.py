@@ -1,0 +1,44 @@
+"""A pyramid on the CPU. A job is a band of rows of one level, which share the taps of their columns."""
+
+from typing import TYPE_CHECKING
+
+import attrs
+from tvm import te, tirx
+
+from tvm_vision.ops.pyramid import Level, Pyramid, Tap
+
+from .. import ir
+
+if TYPE_CHECKING:
+    from . import CpuSchedule
+
+
+@attrs.frozen
+class PyramidConfig:
+    bands: int = 16
+    """For each level."""
+    columns: int = 240
+    """How many taps are kept at a time."""
+
+
+def pyramid(request: Pyramid, schedule: "CpuSchedule") -> te.Tensor:
+    config, levels = schedule.config(PyramidConfig), request.levels.shape[0]
+    with ir.Program("pyramid") as program:
+        atlas = program.array("atlas", request.shape, "uint8")
+        for job in ir.parallel(config.bands * levels):
+            level = Level(*map(ir.let, request.level(ir.let(job % levels))))
+            band = ir.let(tirx.ceildiv(level.bottom - level.top, config.bands))
+            top = ir.let(level.top + job // levels * band)
+            taps = [ir.local(name, config.columns, "int32") for name in Tap._fields]
+            for left in ir.loop(level.left, level.right, config.columns):
+                count = ir.let(tirx.min(level.right - left, config.columns))
+                for i in ir.loop(count):
+                    for kept, part in zip(taps, request.column_tap(level, left + i, ir.let), strict=True):
+                        kept[i] = part
+                for y in ir.loop(top, tirx.min(top + band, level.bottom)):
+                    row = request.row_tap(level, y, ir.let)
+                    for i in ir.loop(count):
+                        column = Tap(*(ir.let(kept[i]) for kept in taps))
+                        for channel in ir.unroll(request.channels):
+                            atlas[y, left + i, channel] = request.pixel(row, column, channel)
+    return atlas.tensor

@@ -1,0 +1,70 @@
+"""Resizing and grouping, which both multi-scale detectors use."""
+
+import cv2
+import numpy as np
+import pytest
+
+from tests.backends import map_arrays, to_numpy, to_torch
+from tests.pictures import needs_opencv4, noise
+from tvm_vision.api.call import call
+from tvm_vision.detect import atlas, grouping
+from tvm_vision.reference.pyramid import group_rectangles, resize
+from tvm_vision.runtime.places import place_of
+
+
+def test_the_reference_resizes_as_opencv_does(rng):
+    for width, height, *size in rng.integers(1, 90, (60, 4)).tolist():
+        image = noise(rng, width, height, 3)
+        np.testing.assert_array_equal(
+            resize(image, size), cv2.resize(image, size, interpolation=cv2.INTER_LINEAR_EXACT)
+        )
+
+
+@pytest.mark.parametrize(("width", "height"), [(257, 70), (33, 129), (1, 1)])
+def test_each_slot_holds_its_level_and_the_reflection(once, rng, width, height):
+    image = noise(rng, width, height, 3)
+    sizes = [(300, 140), (width, height), (256, 64), *rng.integers(1, 70, (12, 2)).tolist(), (1, 1)]
+    layout = atlas.pack(sizes, border=(5, 2), align=(4, 3))
+    arguments = map_arrays(to_torch if once.name == "gpu" else np.asarray, (image, *layout))
+    (found,) = call(place_of(arguments[0], "image"), "pyramid", *arguments, channels=3)
+    found, covered = to_numpy(found) if once.name == "gpu" else found, np.zeros(found.shape[:2], int)
+    for size, (left, top, right, bottom, x, y, w, h) in zip(sizes, layout.levels, strict=True):
+        assert (left % 4, top % 3, x - left, y - top, w, h) == (0, 0, 5, 2, *size)
+        assert (right - x - w >= 5, bottom - y - h >= 2) == (True, True)
+        margins = (y - top, bottom - y - h), (x - left, right - x - w), (0, 0)
+        np.testing.assert_array_equal(found[top:bottom, left:right], np.pad(resize(image, size), margins, "reflect"))
+        covered[top:bottom, left:right] += 1
+    assert (covered == 1).all()
+
+
+def test_an_atlas_wastes_little():
+    sizes = [(round(1920 / 1.05**i), round(1080 / 1.05**i)) for i in range(44)]
+    layout = atlas.pack(sizes)
+    assert layout.width * layout.height < 1.15 * sum(w * h for w, h in sizes)
+
+
+def _hits(rng, count):
+    owner = rng.integers(count // 5 + 1, size=count)
+    corner, size = rng.integers(40 * count**0.5 + 1, size=(count + 1, 2)), rng.integers(20, 150, (count + 1, 1))
+    return (np.hstack([corner, size, size])[owner] + rng.integers(-6, 7, (count, 4))).astype("int32")
+
+
+@pytest.mark.parametrize("mean_dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("count", "threshold"), [(0, 2), (1, 1), (50, 0), (300, 1), (1500, 3)])
+def test_grouping_and_clipping_equal_the_reference(rng, count, threshold, mean_dtype):
+    boxes, scores = _hits(rng, count) - np.int32([30, 30, 0, 0]), rng.normal(size=count)
+    found = grouping.clip(grouping.group(boxes, threshold, mean_dtype=mean_dtype, scores=scores), 900, 500)
+    expected, members = group_rectangles(boxes, threshold, mean_dtype, (900, 500))
+    np.testing.assert_array_equal(found.boxes, expected, strict=True)
+    assert found.members.tolist() == [len(group) for group in members]
+    assert found.scores.tolist() == [scores[group].max() for group in members]
+
+
+@needs_opencv4
+@pytest.mark.parametrize("threshold", [1, 2, 5])
+def test_grouping_equals_opencv(rng, threshold):
+    boxes = _hits(rng, 3000)
+    found = grouping.group(boxes, threshold, mean_dtype="float32")
+    expected, members = cv2.groupRectangles(boxes.tolist(), threshold, 0.2)
+    np.testing.assert_array_equal(found.boxes, expected)
+    np.testing.assert_array_equal(found.members, members.ravel())

@@ -1,0 +1,1 @@
+"""The parts of whole detectors that run on the host."""

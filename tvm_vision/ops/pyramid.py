@@ -1,0 +1,106 @@
+"""Resizing as OpenCV's INTER_LINEAR_EXACT does, to many sizes at once.
+
+The levels are packed into one picture, the atlas. A detector then runs over that as over any other picture, with the
+same launches whatever the number of levels, and drops the windows that do not lie within one level.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+from tvm import te, tirx
+
+from .definition import Inputs, Request, Results, Schedule
+from .expr import Expr, cast, select
+
+_FRACTION_BITS = 8
+_ONE = 1 << _FRACTION_BITS
+
+
+class Level(NamedTuple):
+    """A row of the table that `detect.atlas.pack` makes: a slot of the atlas, and the resized picture within it."""
+
+    left: Expr
+    top: Expr
+    right: Expr
+    bottom: Expr
+    x: Expr
+    y: Expr
+    width: Expr
+    height: Expr
+
+
+class Tap(NamedTuple):
+    """Along one axis, the two pixels that a resized one lies between, and the weight of the second in 256ths."""
+
+    first: Expr
+    second: Expr
+    weight: Expr
+
+
+def reflect(i: Expr, size: Expr) -> Expr:
+    """Mirrors any position into [0, size), without repeating the edge: OpenCV's BORDER_REFLECT_101."""
+    period = tirx.max(2 * size - 2, 1)
+    phase = tirx.max(i, -i) % period
+    return tirx.min(phase, period - phase)
+
+
+@attrs.frozen(eq=False)
+class Pyramid(Request[te.Tensor]):
+    """The atlas of `image` [H, W, C]: uint8 [height, width, channels], with the image's first `channels` channels."""
+
+    image: te.Tensor
+    levels: te.Tensor
+    width: Expr
+    height: Expr
+    channels: int
+
+    @classmethod
+    def declare(cls, inputs: Inputs, image: te.Tensor, channels: int) -> "Pyramid":
+        """Takes the fields of a `detect.atlas.Atlas` as the operator's next arguments."""
+        levels = inputs.tensor("levels", ["level_count", len(Level._fields)], "int32")
+        return cls(image, levels, inputs.count("atlas_width"), inputs.count("atlas_height"), channels)
+
+    @property
+    def shape(self) -> tuple[Expr, Expr, int]:
+        return self.height, self.width, self.channels
+
+    def level(self, number: Expr) -> Level:
+        return Level(*(self.levels[number, field] for field in range(len(Level._fields))))
+
+    def column_tap(self, level: Level, x: Expr, let: Callable[[Expr], Expr]) -> Tap:
+        """For column `x` of the atlas. `let` pins down a value that is used more than once."""
+        return _tap(let(reflect(x - level.x, level.width)), level.width, self.image.shape[1], let)
+
+    def row_tap(self, level: Level, y: Expr, let: Callable[[Expr], Expr]) -> Tap:
+        return _tap(let(reflect(y - level.y, level.height)), level.height, self.image.shape[0], let)
+
+    def pixel(self, row: Tap, column: Tap, channel: Expr) -> Expr:
+        """Nothing is rounded before the end, so it makes no difference which axis is blended first."""
+
+        def along_row(y: Expr) -> Expr:
+            return blend(column, lambda x: self.image[y, x, channel])
+
+        return rounded(blend(row, along_row))
+
+
+def blend(tap: Tap, read: Callable[[Expr], Expr]) -> Expr:
+    return cast(read(tap.first), "int32") * (_ONE - tap.weight) + cast(read(tap.second), "int32") * tap.weight
+
+
+def rounded(blended_twice: Expr) -> Expr:
+    return (blended_twice + _ONE * _ONE // 2) >> 2 * _FRACTION_BITS
+
+
+def _tap(i: Expr, size: Expr, source_size: Expr, let: Callable[[Expr], Expr]) -> Tap:
+    scale = cast(1, "float64") / let(cast(size, "float64") / cast(source_size, "float64"))
+    position = let(scale * (cast(i, "float64") + cast(0.5, "float64")) - cast(0.5, "float64"))
+    position = let(select(position < 0, 0, position))
+    first = let(tirx.min(cast(position, "int32"), source_size - 1))
+    weight = cast(tirx.nearbyint((position - cast(first, "float64")) * _ONE), "int32")
+    return Tap(first, let(tirx.min(first + 1, source_size - 1)), let(weight))
+
+
+def pyramid(inputs: Inputs, schedule: Schedule, *, channels: int = 1) -> Results:
+    image = inputs.tensor("image", ["height", "width", channels], "uint8")
+    return {"atlas": schedule(Pyramid.declare(inputs, image, channels))}

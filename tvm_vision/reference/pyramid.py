@@ -1,0 +1,50 @@
+"""What both multi-scale detectors need: OpenCV's exact bilinear resizing, and its grouping of boxes."""
+
+import numpy as np
+
+
+def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """A uint8 [H, W] or [H, W, C] picture at another (width, height), as by INTER_LINEAR_EXACT."""
+    values = image.astype("int64")
+    for axis, length in ((1, size[0]), (0, size[1])):
+        last = image.shape[axis] - 1
+        position = np.clip(1 / (length / image.shape[axis]) * (np.arange(length) + 0.5) - 0.5, 0, last)
+        before = np.floor(position).astype(int)
+        share = np.rint((position - before) * 256).astype(int).reshape(-1, *[1] * (image.ndim - 1 - axis))
+        values = values.take(before, axis) * (256 - share) + values.take(np.minimum(before + 1, last), axis) * share
+    return ((values + 32768) // 65536).astype("uint8")
+
+
+def group_rectangles(
+    boxes: np.ndarray, threshold: int, mean_dtype: str, size: tuple[int, int]
+) -> tuple[np.ndarray, list[list[int]]]:
+    """Groups (x, y, w, h) boxes, then clips them to a picture's `size`. Also returns who went into each group."""
+    groups = [(box, [i]) for i, box in enumerate(boxes)]
+    if threshold > 0:
+        real = np.dtype(mean_dtype).type
+        sets = [members for members in _similar_sets(boxes) if len(members) > threshold]
+        groups = [(np.rint(boxes[s].sum(0).astype(real) * (real(1) / real(len(s)))).astype(int), s) for s in sets]
+        groups = [a for a in groups if not any(b is not a and _swallows(*b, *a) for b in groups)]
+    clipped, kept = [], []
+    for (x, y, w, h), members in groups:
+        left, top, right, bottom = max(x, 0), max(y, 0), min(x + w, size[0]), min(y + h, size[1])
+        if left < right and top < bottom:
+            clipped.append((left, top, right - left, bottom - top))
+            kept.append(members)
+    return np.array(clipped, "int32").reshape(-1, 4), kept
+
+
+def _similar_sets(boxes: np.ndarray) -> list[list[int]]:
+    edges = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+    labels = np.arange(len(boxes))
+    for box, own in zip(boxes, edges, strict=True):
+        similar = np.abs(edges - own).max(1) <= 0.2 * np.minimum(boxes[:, 2:], box[2:]).sum(1) * 0.5
+        labels[np.isin(labels, labels[similar])] = labels[similar].min()
+    return [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
+
+
+def _swallows(outer: np.ndarray, outer_members: list[int], inner: np.ndarray, inner_members: list[int]) -> bool:
+    slack = np.rint(outer[2:] * 0.2)
+    starts_inside = (inner[:2] >= outer[:2] - slack).all()
+    ends_inside = (inner[:2] + inner[2:] <= outer[:2] + outer[2:] + slack).all()
+    return starts_inside and ends_inside and (len(outer_members) > max(3, len(inner_members)) or len(inner_members) < 3)
