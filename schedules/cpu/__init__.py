@@ -9,18 +9,20 @@ from tvm import s_tir, tirx
 
 from tvm_vision.ops.expr import Expr, dtype_of, substitute
 from tvm_vision.ops.proposal import RepeatKept
+from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.sorting import Sort
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from .. import ir
 from ..base import TargetSchedule
 from ..tables import repeat_kept
-from . import sort, suppress
+from . import pyramid, sort, suppress
 
 
 @attrs.frozen
 class CpuSchedule(TargetSchedule):
     programs: ClassVar = {
+        Pyramid: pyramid.pyramid,
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: suppress.suppress_classes,

@@ -9,13 +9,14 @@ from tvm import ir, s_tir, tirx
 
 from tvm_vision.ops.expr import Expr, dtype_of
 from tvm_vision.ops.proposal import RepeatKept
+from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.region import Region
 from tvm_vision.ops.sorting import Sort
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from ..base import TargetSchedule
 from ..tables import repeat_kept
-from . import classes, region, sort, suppress, threads
+from . import classes, pyramid, region, sort, suppress, threads
 
 _THREADS = 256
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
@@ -27,6 +28,7 @@ class CudaSchedule(TargetSchedule):
     arch: str
 
     programs: ClassVar = {
+        Pyramid: pyramid.pyramid,
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: classes.suppress_classes,

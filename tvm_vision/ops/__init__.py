@@ -1,6 +1,6 @@
 """What each operator computes. Nothing here names a target or a thread."""
 
-from . import letterbox, proposal, region, sorting, suppression, yolo
+from . import letterbox, proposal, pyramid, region, sorting, suppression, yolo
 from .definition import Definition
 
 DEFINITIONS: dict[str, Definition] = {
@@ -18,5 +18,6 @@ DEFINITIONS: dict[str, Definition] = {
         yolo.yolo_detect,
         yolo.yolox_detect,
         yolo.yolov8_detect,
+        pyramid.pyramid,
     )
 }
