@@ -121,5 +121,7 @@ def test_several_threads_on_several_streams():
 
 
 def test_arrays_on_different_devices_are_refused():
-    with pytest.raises(ValueError, match=r"scores: expected a PyTorch array on cuda:0.* got a PyTorch array on the CPU"):
+    with pytest.raises(
+        ValueError, match=r"scores: expected a PyTorch array on cuda:0.* got a PyTorch array on the CPU"
+    ):
         tv.nms(torch.zeros(3, 4, device="cuda"), torch.zeros(3), 0.5)

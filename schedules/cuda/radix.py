@@ -163,7 +163,7 @@ class Tile:
 
 
 def count_digits(block: Block, counts: ir.Array, start: Expr, stop: Expr, digit_at: Reader) -> None:
-    """Sets the shared `counts` to the histogram of a span's digits, leaving out those below 0. Barriers are included."""
+    """Sets the shared `counts` to the histogram of a span's digits, less those below 0. Barriers are included."""
     for digit in block.share(counts.shape[0]):
         counts[digit] = 0
     block.sync()

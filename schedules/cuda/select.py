@@ -26,7 +26,7 @@ class Selector:
         self._found = block.shared("found", 3, "int32")
 
     def __call__(self, count: Expr, k: Expr, key_at: Reader, put: Callable[[Expr, Expr, Expr], None]) -> None:
-        """Calls `put(position, key, index)` for positions 0 to k - 1, with 0 < k <= count. Equal keys keep their order."""
+        """Calls `put(position, key, index)` for each position below k, 0 < k <= count. Equal keys keep their order."""
         block = self._block
         mask, boundary = self._boundary(count, k, key_at)
         size = ir.let(tirx.ceildiv(count, block.threads) * WARP)

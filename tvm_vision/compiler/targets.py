@@ -119,7 +119,7 @@ def find_nvcc() -> Path:
 
 
 def load_cuda_runtime() -> None:
-    """TVM's own GPU tensors need the CUDA runtime, and do not look where pip puts it. Call this before importing TVM."""
+    """TVM's own GPU tensors need the CUDA runtime, and do not look where pip puts it. Call before importing TVM."""
     for toolkit in _pip_toolkits():
         for library in toolkit.glob("lib/libcudart.so.13"):
             ctypes.CDLL(str(library))
