@@ -1,9 +1,10 @@
-"""Writing results of a fixed shape, `Detections` and `Proposals`, on any target."""
+"""Writing tables of a fixed shape, on any target."""
+
+import math
 
 from tvm_vision.ops.boxes import Box
-from tvm_vision.ops.definition import Results
-from tvm_vision.ops.expr import Expr, cast, dtype_of
-from tvm_vision.ops.proposal import RepeatKept
+from tvm_vision.ops.definition import Results, Tabulate
+from tvm_vision.ops.expr import Expr, dtype_of, unravel
 from tvm_vision.ops.suppression import MergeClasses
 
 from . import ir
@@ -40,23 +41,17 @@ class DetectionTable:
         scores[b, row], classes[b, row], indices[b, row] = score, label, index
 
 
-def repeat_kept(request: RepeatKept, schedule: TargetSchedule) -> Results:
-    total, dtype = request.scores.shape[0] * request.rows, dtype_of(request.scores)
-    with ir.Program("repeat_kept") as program:
-        rois, scores = program.array("rois", (total, 5), dtype), program.array("roi_scores", (total,), dtype)
-
-        def write(row: Expr, b: Expr, box: Box, score: Expr) -> None:
-            for column, value in enumerate((b, *box)):
-                rois[row, column] = value
-            scores[row] = score
-
-        for row in schedule.each(total):
-            b = ir.let(row // request.rows)
-            count = ir.let(request.count[b])
-            with ir.cases() as case:
-                with case(count > 0):
-                    index = ir.let(cast(request.kept[b, row % request.rows % count], "int32"))
-                    write(row, b, Box.at(request.boxes, b, index), request.scores[b, index])
-                with case():
-                    write(row, b, Box(0, 0, 0, 0), 0)
-    return {"rois": rois.tensor, "scores": scores.tensor, "count": request.count}
+def tabulate(request: Tabulate, schedule: TargetSchedule) -> Results:
+    arrays = {}
+    with ir.Program("tabulate") as program:
+        for number in schedule.each(math.prod(request.shape)):
+            index = tuple(map(ir.let, unravel(number, request.shape)))
+            for name, field in request.fields(ir.let, *index).items():
+                if isinstance(field, tuple):
+                    arrays[name] = program.array(name, (*request.shape, len(field)), dtype_of(field[0]))
+                    for column, value in enumerate(field):
+                        arrays[name][*index, column] = value
+                else:
+                    arrays[name] = program.array(name, request.shape, dtype_of(field))
+                    arrays[name][index] = field
+    return {name: array.tensor for name, array in arrays.items()}

@@ -7,15 +7,15 @@ import attrs
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of, substitute
-from tvm_vision.ops.proposal import RepeatKept
 from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.sorting import Sort
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from .. import ir
 from ..base import TargetSchedule
-from ..tables import repeat_kept
+from ..tables import tabulate
 from . import pyramid, sort, suppress
 
 
@@ -27,7 +27,7 @@ class CpuSchedule(TargetSchedule):
         Suppress: suppress.suppress,
         SuppressClasses: suppress.suppress_classes,
         MergeClasses: suppress.merge_classes,
-        RepeatKept: repeat_kept,
+        Tabulate: tabulate,
     }
 
     def each(self, count: Expr) -> Iterator[Expr]:

@@ -7,15 +7,15 @@ import attrs
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of
-from tvm_vision.ops.proposal import RepeatKept
 from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.region import Region
 from tvm_vision.ops.sorting import Sort
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from ..base import TargetSchedule
-from ..tables import repeat_kept
+from ..tables import tabulate
 from . import classes, pyramid, region, sort, suppress, threads
 
 _THREADS = 256
@@ -34,7 +34,7 @@ class CudaSchedule(TargetSchedule):
         SuppressClasses: classes.suppress_classes,
         MergeClasses: classes.merge_classes,
         Region: region.region,
-        RepeatKept: repeat_kept,
+        Tabulate: tabulate,
     }
 
     @property

@@ -8,6 +8,7 @@ a plain `te.compute` is put to `schedule` as a `Request`.
 from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
+import attrs
 from tvm import te, tirx
 
 from .expr import Expr
@@ -46,6 +47,21 @@ class Request(Generic[Result]):
     def compute(self) -> Result:
         """The work as ordinary stages, for a target that has no program of its own for it."""
         raise NotImplementedError(f"this target has no program for {type(self).__name__}")
+
+
+Let = Callable[[Expr], Expr]
+"""Pins down a value, so that a formula which uses it many times stays small."""
+
+
+@attrs.frozen(eq=False)
+class Tabulate(Request[Results]):
+    """Tensors of one shape that are computed together, as `fields(let, *index)` gives them by name.
+
+    A field that is a tuple adds a last axis.
+    """
+
+    shape: Sequence[Expr]
+    fields: Callable[..., dict[str, Expr | tuple[Expr, ...]]]
 
 
 class Schedule(Protocol):

@@ -67,6 +67,15 @@ def product(*factors: Expr) -> Expr:
     return result
 
 
+def unravel(number: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    """The indices of an element, from its position in row-major order."""
+    indices: list[Expr] = []
+    for extent in shape[:0:-1]:
+        indices.insert(0, number % extent)
+        number = number // extent
+    return [number, *indices] if shape else []
+
+
 def substitute(node: Any, values: Mapping[tirx.Var, Expr]) -> Any:
     return tvm_ffi.structural_map(node, (ir.Var, lambda var: values.get(var, var)))
 

@@ -34,8 +34,11 @@ def score_key(score: Expr) -> Expr:
     return last_key(dtype_of(key)) - key - cast(1, dtype_of(key))
 
 
-def passes(score: Expr, threshold: Expr) -> Expr:
-    """`score > threshold`, where a threshold of NaN lets every number pass."""
+def passes(score: Expr, threshold: Expr | None) -> Expr:
+    """`score > threshold`, where a threshold of NaN or None lets every number pass."""
+    if threshold is None:
+        key = ascending_key(score)
+        return key < last_key(dtype_of(key))
     return score_key(score) < score_key(threshold)
 
 

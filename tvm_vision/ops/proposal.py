@@ -1,27 +1,15 @@
 """Faster R-CNN's proposal layer, as MXNet's MultiProposal computes it. Corners are inclusive pixels."""
 
-import attrs
-from tvm import te, tirx
+from tvm import tirx
 
 from .boxes import Box, Overlap
-from .definition import Inputs, Request, Results, Schedule
-from .expr import STORED, Expr, cast, clamp, compute_type, pick, select
+from .definition import Inputs, Let, Results, Schedule, Tabulate
+from .expr import Expr, cast, clamp, compute_type, dtype_of, select
 from .region import read_cell
 from .suppression import Suppress
 
 _FILTERED = -1
 """The score of a box that is too small, or whose cell lies in the padding of the batch. It may still be proposed."""
-
-
-@attrs.frozen(eq=False)
-class RepeatKept(Request[Results]):
-    """The fields of `Proposals`: `rows` for each image, going round its kept boxes. With none kept, they hold 0."""
-
-    boxes: te.Tensor
-    scores: te.Tensor
-    kept: te.Tensor
-    count: te.Tensor
-    rows: Expr
 
 
 def proposal(
@@ -40,29 +28,40 @@ def proposal(
     first, post = inputs.count("rpn_pre_nms_top_n", at_most=n), inputs.count("rpn_post_nms_top_n")
     min_size = inputs.scalar("rpn_min_size", wide)
 
-    def decode(b: Expr, i: Expr) -> tuple[Box, Expr]:
-        """A box and its score."""
-        cell, a = i // count, i % count
-        image_height, image_width, scale = (cast(im_info[b, k], wide) for k in range(3))
-        x, y = cast(cell % width, wide), cast(cell // width, wide)
-        anchor = Box(*(value + shift * stride for value, shift in zip(Box.at(anchors, a), (x, y, x, y), strict=True)))
-        deltas = [cast(read_cell(bbox_pred, "NCHW", b, cell, 4 * a + k), wide) for k in range(4)]
-        moved = (_shift_corners if iou_loss else _shift_and_scale)(anchor, *deltas)
-        box = Box(*(clamp(v, 0, size - 1) for v, size in zip(moved, (image_width, image_height) * 2, strict=True)))
+    def decode(let: Let, b: Expr, i: Expr) -> dict[str, Expr]:
+        cell, a = let(i // count), let(i % count)
+        image_height, image_width, scale = (let(cast(im_info[b, k], wide)) for k in range(3))
+        x, y = let(cast(cell % width, wide)), let(cast(cell // width, wide))
+        anchor = Box(*(let(v + shift * stride) for v, shift in zip(Box.at(anchors, a), (x, y) * 2, strict=True)))
+        deltas = [let(cast(read_cell(bbox_pred, "NCHW", b, cell, 4 * a + k), wide)) for k in range(4)]
+        moved = map(let, (_shift_corners if iou_loss else _shift_and_scale)(anchor, *deltas))
+        box = Box(*(let(clamp(v, 0, size - 1)) for v, size in zip(moved, (image_width, image_height) * 2, strict=True)))
 
-        least = min_size * scale
-        is_small = tirx.any(box.x2 - box.x1 + 1 < least, box.y2 - box.y1 + 1 < least)
+        least = let(min_size * scale)
+        is_small = let(tirx.any(box.x2 - box.x1 + 1 < least, box.y2 - box.y1 + 1 < least))
         is_padding = tirx.any(x + 1 > image_width / stride, y + 1 > image_height / stride)
-        margin = select(is_small, least * 0.5, 0)
+        margin = let(select(is_small, least * 0.5, 0))
         score = cast(read_cell(cls_prob, "NCHW", b, cell, count + a), wide)
-        grown = Box(box.x1 - margin, box.y1 - margin, box.x2 + margin, box.y2 + margin)
-        return grown, select(tirx.any(is_small, is_padding), _FILTERED, score)
+        return {
+            "boxes": Box(box.x1 - margin, box.y1 - margin, box.x2 + margin, box.y2 + margin),
+            "scores": select(tirx.any(is_small, is_padding), _FILTERED, score),
+        }
 
-    boxes = te.compute((batch, n, 4), lambda b, i, k: pick(k, decode(b, i)[0]), "boxes")
-    scores = te.compute((batch, n), lambda b, i: decode(b, i)[1], "scores", tag=STORED)
-    no_threshold = cast(float("nan"), wide)
-    kept, kept_count = schedule(Suppress(boxes, scores, no_threshold, overlap, tirx.min(post, first), first=first))
-    return schedule(RepeatKept(boxes, scores, kept, kept_count, post))
+    boxes, scores = schedule(Tabulate((batch, n), decode)).values()
+    kept, kept_count = schedule(Suppress(boxes, scores, None, overlap, tirx.min(post, first), first=first))
+
+    def propose(let: Let, row: Expr) -> dict[str, Expr]:
+        """An image's rows go round its kept boxes. With none kept, they hold 0."""
+        b = let(row // post)
+        available = let(kept_count[b])
+
+        def if_any(value: Expr) -> Expr:
+            return tirx.if_then_else(available > 0, value, cast(0, dtype_of(value)))
+
+        index = let(cast(if_any(kept[b, row % post % available]), "int32"))
+        return {"rois": (cast(b, wide), *map(if_any, Box.at(boxes, b, index))), "scores": if_any(scores[b, index])}
+
+    return schedule(Tabulate((batch * post,), propose)) | {"count": kept_count}
 
 
 def _shift_corners(anchor: Box, *deltas: Expr) -> Box:

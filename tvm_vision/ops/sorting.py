@@ -4,7 +4,7 @@ import attrs
 from tvm import te
 
 from .definition import Inputs, Request, Results, Schedule
-from .expr import Expr, cast, dtype_of, select
+from .expr import Expr, cast, dtype_of, select, unravel
 from .keys import ascending_key, last_key
 
 
@@ -39,12 +39,7 @@ class Sort(Request[list[te.Tensor]]):
 
     def position(self, row: Expr, i: Expr) -> tuple[Expr, ...]:
         """The indices of a row's item `i`."""
-        indices = []
-        for extent in self._across[:0:-1]:
-            indices.insert(0, row % extent)
-            row = row // extent
-        if self._across:
-            indices.insert(0, row)
+        indices = unravel(row, self._across)
         return *indices[: self.axis], i, *indices[self.axis :]
 
     @property

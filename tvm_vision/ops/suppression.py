@@ -22,7 +22,7 @@ class Suppress(Request[tuple[te.Tensor, te.Tensor]]):
     """[B, N, 4]"""
     scores: te.Tensor
     """[B, N]"""
-    threshold: Expr
+    threshold: Expr | None
     overlap: Overlap
     limit: Expr
     """The most boxes to keep: at most N, and at most `first`."""
