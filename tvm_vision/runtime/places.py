@@ -121,6 +121,13 @@ class NumPyPlace(Place):
         return array
 
     def _compact(self, name: str, array: Array) -> Array:
+        if (
+            type(array) is self._numpy.ndarray
+            and array.flags.c_contiguous
+            and array.flags.aligned
+            and array.dtype.isnative
+        ):
+            return array
         check_size(name, array.shape)
         return self._numpy.require(array, array.dtype.newbyteorder("="), "CAE")
 
