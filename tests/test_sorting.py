@@ -12,9 +12,11 @@ SHAPES = [
     (3, 2500),
     *((17, n) for n in (1, 48, 49, 255, 256, 257, 513, 1024, 1025, 4096, 4097)),
     (8, 8193),
-    (5, 16384),
-    (4, 16385),
     (1, 70001),
+    (33, 8192),
+    (17, 16384),
+    (16, 16385),
+    (1, 131073),
 ]
 
 
@@ -36,7 +38,7 @@ def test_every_method(on, rng, shape):
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
 def test_every_type(once, rng, dtype):
-    for shape in [(2, 1100), (20, 7), (17, 300), (1, 66000)]:
+    for shape in [(2, 1100), (20, 7), (17, 300), (1, 66000), (1, 131100)]:
         x = values(rng, shape, dtype)
         found, indices = once.check("sort", x, descending=shape[0] > 2, index_dtype="int32")
         assert found.tobytes() == np.take_along_axis(x, indices, -1).tobytes()
@@ -71,8 +73,9 @@ def test_one_axis(once):
         ((20, 600), 1),
         ((17, 4097), 300),
         ((2, 70001), 1000),
-        ((4, 17000), 8192),
-        ((4, 17000), 9000),
+        ((1, 140001), 20),
+        ((16, 17000), 8192),
+        ((16, 17000), 9000),
     ],
     ids=str,
 )

@@ -4,7 +4,7 @@ The first marks the scores that pass. The second gives each class a block, which
 and suppresses until it has enough. The third ranks each survivor among those of the other classes.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import attrs
 from tvm import tirx
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class ClassesConfig:
-    marked_classes: int = 16
+    marked_classes: int = 8
     """How many classes a warp tests, for its 32 boxes."""
     tile: TileShape = TileShape(256, 4)
     blocks: int = 1056
@@ -36,6 +36,15 @@ class ClassesConfig:
     merge_threads: int = 512
     merge_blocks: int = 4
     """For each class."""
+    merge_ways: int = 2
+
+    candidates: ClassVar = {
+        "marked_classes": (4, 8, 16),
+        "tile": (TileShape(256, 4), TileShape(512, 2)),
+        "merge_threads": (256, 512, 1024),
+        "merge_blocks": (1, 2, 4),
+        "merge_ways": (2, 4),
+    }
 
 
 def suppress_classes(request: SuppressClasses, schedule: "CudaSchedule") -> Survivors:
@@ -161,7 +170,7 @@ class _Greedy:
 
     def __init__(self, block: Block, request: SuppressClasses) -> None:
         self._block, self._request = block, request
-        self._tile = BoxTile(block, request.overlap, dtype_of(request.boxes))
+        self._tile = BoxTile(block, block.threads, request.overlap, dtype_of(request.boxes))
         self._winners = block.shared("winners", block.warps, "uint32")
 
     def run(self, b: Expr, c: Expr, count: Expr, candidates: _Candidates, keys: ir.Array, indices: ir.Array) -> Expr:
@@ -232,7 +241,9 @@ def merge_classes(request: MergeClasses, schedule: "CudaSchedule") -> Results:
                         # The same box with the same score comes first in the lower class.
                         bound = ir.let(index + cast(other < c, "int32"))
                         before.value += count_leading(
-                            counts[b, other], lambda i: precedes(keys[b, other, i], indices[b, other, i], key, bound)
+                            counts[b, other],
+                            lambda i: precedes(keys[b, other, i], indices[b, other, i], key, bound),
+                            config.merge_ways,
                         )
                     rank = add_up(before.value, everywhere=True)
                     with ir.when(block.warp == 0, base.value + block.lane < count, rank < request.limit):

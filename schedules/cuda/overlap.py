@@ -10,12 +10,12 @@ from .threads import WARP, Block, ballot, bit, has_bit, pop_bit
 
 
 class BoxTile:
-    """A box for each thread of the block, in shared memory, to be tested 32 at a time."""
+    """A box for each of the block's first `size` threads, in shared memory, to be tested 32 at a time."""
 
-    def __init__(self, block: Block, overlap: Overlap, dtype: str, group_type: str | None = None) -> None:
+    def __init__(self, block: Block, size: int, overlap: Overlap, dtype: str, group_type: str | None = None) -> None:
         self._block, self._overlap = block, overlap
-        self._boxes = block.shared("boxes", (block.threads, 4), dtype)
-        self._groups = block.shared("groups", block.threads, group_type) if group_type else None
+        self._boxes = block.shared("boxes", (size, 4), dtype)
+        self._groups = block.shared("groups", size, group_type) if group_type else None
 
     def put(self, box: Box, group: Expr = None) -> None:
         for corner, value in enumerate(box):
@@ -39,13 +39,13 @@ class BoxTile:
                 found.value |= select(self._overlap.exceeds(box, self._box(word * WARP + i)), bit(i), 0)
         return ir.let(found.value)
 
-    def suppresses(self, box: Box, count: Expr, group: Expr = None) -> Expr:
-        """Whether any of the tile's first `count` boxes suppresses `box`."""
-        found, start = ir.variable(0, "uint32"), ir.variable(0)
+    def suppresses(self, box: Box, count: Expr, group: Expr = None, part: Expr = 0, parts: int = 1) -> Expr:
+        """Whether any of the tile's first `count` boxes suppresses `box`. Threads may each take a part of the words."""
+        found, start = ir.variable(0, "uint32"), ir.variable(part * WARP)
         with ir.repeat(start.value < count, found.value == 0):
             among = first_bits(count - start.value)
             found.value = self.suppressors(box, ir.let(start.value // WARP), among, group, all_of_them=False)
-            start.value += WARP
+            start.value += parts * WARP
         return ir.let(found.value != 0)
 
     def _box(self, slot: Expr) -> Box:

@@ -18,7 +18,7 @@ from .threads import (
     bit_length,
     bits_below,
     count_bits,
-    has_bit,
+    opaque_and,
     sync_warp,
     warp_reduce,
 )
@@ -114,16 +114,16 @@ class Tile:
     def _pass(self, count: Expr, digit_at: Reader) -> None:
         block, counts = self.block, self._counts
         rounds = ir.let(tirx.ceildiv(count, block.threads))
-        held = ir.local("held", self.items, "uint32")
+        first = ir.let(block.warp * rounds * WARP + block.lane)
+        left, held = ir.let(count - first), ir.local("held", self.items, "uint32")
         for part in ir.unroll(DIGITS // WARP):
             counts[block.warp, part * WARP + block.lane] = 0
         sync_warp()
         for item in ir.unroll(self.items):
             with ir.when(item < rounds):
-                slot = (block.warp * rounds + item) * WARP + block.lane
-                index = ir.let(cast(self.order[slot], "int32"))
+                index = ir.let(cast(self.order[first + item * WARP], "int32"))
                 # Slots past the count take the last digit, and so remain at the end.
-                digit = ir.let(select(slot < count, digit_at(self.keys[index]), DIGITS - 1))
+                digit = ir.let(select(item * WARP < left, digit_at(self.keys[index]), DIGITS - 1))
                 held[item] = (cast(index, "uint32") << DIGIT_BITS | digit) << _RANK_BITS | self._rank_in_warp(digit)
         block.sync()
         self._scan_counts()
@@ -138,7 +138,7 @@ class Tile:
         block = self.block
         alike = ir.variable(last_key("uint32"))
         for position in ir.unroll(DIGIT_BITS):
-            is_set = ir.let(has_bit(digit, position))
+            is_set = ir.let(opaque_and(digit, 1 << position) != 0)
             votes = ballot(is_set)
             alike.value &= select(is_set, votes, ~votes)
         earlier = ir.let(self._counts[block.warp, digit])

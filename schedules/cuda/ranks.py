@@ -10,13 +10,17 @@ from .. import ir
 from .threads import WARP, Block
 
 
-def count_leading(length: Expr, comes_first: Callable[[Expr], Expr]) -> Expr:
-    """How many of a sorted list's items `comes_first` holds for, by bisection."""
+def count_leading(length: Expr, comes_first: Callable[[Expr], Expr], ways: int) -> Expr:
+    """How many of a sorted list's items `comes_first` holds for. More `ways` mean more loads, but fewer waits."""
     found, left = ir.variable(0), ir.variable(length)
     with ir.repeat(left.value > 0):
-        half = ir.let(left.value // 2)
-        found.value += select(comes_first(found.value + half), left.value - half, 0)
-        left.value = half
+        step, passed = ir.let(left.value // ways + 1), ir.variable(0)
+        for way in ir.unroll(ways - 1):
+            reach = ir.let((way + 1) * step)
+            is_passed = ir.let(comes_first(ir.let(found.value + tirx.min(reach, left.value) - 1)))
+            passed.value = select(tirx.all(is_passed, reach <= left.value), reach, passed.value)
+        found.value += passed.value
+        left.value = tirx.min(step - 1, left.value - passed.value)
     return ir.let(found.value)
 
 

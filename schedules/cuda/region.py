@@ -6,7 +6,7 @@ channels lie far apart, so the block first copies its boxes to shared memory, wi
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import attrs
 from tvm import te, tirx
@@ -29,6 +29,16 @@ class RegionConfig:
     warps: int = 4
     staged_channels: int = 96
     """NCHW boxes with more channels than this get a second, larger tile, and past that are read where they lie."""
+    flat_threads: int = 256
+    flat_items: int = 8
+    """For each thread."""
+
+    candidates: ClassVar = {
+        "flat_items": (4, 8, 12, 16),
+        "flat_threads": (128, 256, 512),
+        "boxes": (4, 8),
+        "softmax_boxes": (1, 2, 4),
+    }
 
 
 def region(request: Region, schedule: "CudaSchedule") -> te.Tensor:
@@ -41,9 +51,49 @@ def region(request: Region, schedule: "CudaSchedule") -> te.Tensor:
                 for room in (config.staged_channels, 47_000 // WARP // (bits_of(request.dtype) // 8)):
                     with case(channels <= room):
                         _transposing(request, rows, boxes, room)
+            elif not request.is_softmax:
+                with case(channels <= config.flat_threads * config.flat_items):
+                    _flat(request, rows, config)
             with case():
                 _direct(request, rows, boxes, config.warps)
     return rows.tensor
+
+
+def _flat(request: Region, rows: ir.Array, config: RegionConfig) -> None:
+    """In NHWC the input has the order of the rows, so a block takes some whole rows as one stretch of memory."""
+    (batch, length, channels), anchors = request.shape, request.anchors.shape[0]
+    threads, items = config.flat_threads, config.flat_items
+    taken = tirx.min(threads * items // tirx.max(channels, 1), threads // 4)
+    with kernel(tirx.ceildiv(batch * length, taken), threads) as block:
+        heads = block.shared("heads", (threads // 4, FIRST_CLASS), request.dtype)
+        channels, first = ir.let(channels), ir.let(block.index * taken)
+        count = ir.let(tirx.min(batch * length - first, taken))
+        start, size = ir.let(first * channels), ir.let(count * channels)
+
+        def read(offset: Expr) -> Expr:
+            return request.logit(0, 0, 0, start + offset)
+
+        logits = ir.local("logits", items, request.dtype)
+        for i in ir.unroll(items):
+            logits[i] = read(tirx.min(i * threads + block.thread, size - 1))
+        box, corner = block.thread // 4, block.thread % 4
+        with ir.when(box < count):
+            logit, objectness = (ir.let(read(box * channels + k)) for k in (corner, OBJECTNESS))
+            cell, anchor = ir.let((first + box) // anchors % request.cells), ir.let((first + box) % anchors)
+            heads[box, corner] = request.coordinate(logit, cell, anchor, corner)
+            with ir.when(corner == 0):
+                heads[box, OBJECTNESS] = tirx.sigmoid(objectness)
+        block.sync()
+        # A multiplication stands in for the division, and is exact for offsets within a block.
+        inverse = ir.let(cast((1 << 30) // channels + 1, "uint64"))
+        for i in ir.unroll(items):
+            offset = i * threads + block.thread
+            with ir.when(offset < size):
+                box = ir.let(cast(cast(offset, "uint64") * inverse >> 30, "int32"))
+                channel = ir.let(offset - box * channels)
+                head = ir.let(heads[box, tirx.min(channel, OBJECTNESS)])
+                score = request.class_score(head, ir.let(tirx.sigmoid(logits[i])))
+                rows[0, 0, start + offset] = select(channel < FIRST_CLASS, head, score)
 
 
 def _direct(request: Region, rows: ir.Array, boxes: int, warps: int) -> None:

@@ -7,7 +7,7 @@ the longest chain of rivals, where a serial scan takes one for every box.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import attrs
 from tvm import te, tirx
@@ -19,7 +19,8 @@ from tvm_vision.ops.suppression import Suppress
 
 from .. import ir
 from .overlap import BoxTile, first_bits, held, settle
-from .sort import Rows, sort_rows
+from .rows import Rows
+from .sort import sort_rows
 from .threads import WARP, BlockScan, atomic, ballot, bit, each, has_bit, kernel, pop_bit
 
 if TYPE_CHECKING:
@@ -39,7 +40,17 @@ class SuppressConfig:
     early_chunks: int = 3
     kept_blocks: int = 32
     """How many blocks share the kept boxes, for each tile of the chunk."""
+    parts: int = 2
+    """How many threads share a box's tests against one tile: 1, 2 or 4."""
     decide_threads: int = 1024
+
+    candidates: ClassVar = {
+        "parts": (1, 2, 4),
+        "chunk": (2048, 4096),
+        "early_chunk": (1024, 2048),
+        "early_chunks": (1, 3),
+        "kept_blocks": (16, 32, 64),
+    }
 
 
 def suppress(request: Suppress, schedule: "CudaSchedule") -> tuple[te.Tensor, te.Tensor]:
@@ -51,7 +62,7 @@ def suppress(request: Suppress, schedule: "CudaSchedule") -> tuple[te.Tensor, te
             for start, size in _chunks(lists.length, request.limit, config):
                 lists.compare(start, size)
                 lists.decide(start, size)
-    return lists.indices.tensor, lists.count.tensor
+    return lists.indices.tensor, lists.final_count.tensor
 
 
 def _chunks(length: Expr, limit: Expr, config: SuppressConfig) -> Iterator[tuple[Expr, Expr]]:
@@ -73,7 +84,9 @@ class _Lists:
         self.group_type = None if request.groups is None else dtype_of(request.groups)
         shape, tiles = (self.batch, self.length), tirx.ceildiv(tirx.min(self.length, config.chunk), _TILE)
         self.indices = program.array("indices", (self.batch, request.limit), "int64")
-        self.count = program.array("count", (self.batch,), "int32")
+        self.count = program.array("count_so_far", (self.batch,), "int32")
+        self.final_count = program.array("count", (self.batch,), "int32")
+        """Never read, because it may lie in the host's memory."""
         self.kept = program.array("kept_ranks", (self.batch, request.limit), "int32")
         self.order = program.array("order", shape, "int32")
         """The index of each rank, or -1 from the first score that fails."""
@@ -99,7 +112,7 @@ class _Lists:
             with ir.when(rank < request.limit):
                 self.indices[b, rank] = -1
             with ir.when(rank == 0):
-                self.count[b] = 0
+                self._set_count(b, 0)
 
         def key_at(b: Expr, index: Expr) -> Expr:
             return score_key(request.scores[b, index])
@@ -108,27 +121,28 @@ class _Lists:
         sort_rows(program, rows, schedule, alone=isinstance(self.batch, tirx.IntImm) and self.batch.value == 1)
         with ir.when(self.length == 0):
             for b in each(self.batch):
-                self.count[b] = 0
+                self._set_count(b, 0)
 
     def compare(self, start: Expr, size: Expr) -> None:
         """A block tests one tile of the chunk, against an earlier tile or against its share of the kept boxes."""
-        request, tiles = self.request, tirx.ceildiv(size, _TILE)
+        request, parts, tiles = self.request, self.config.parts, tirx.ceildiv(size, _TILE)
         sharers = tirx.min(tirx.ceildiv(tirx.min(start, request.limit), _TILE), self.config.kept_blocks)
-        with kernel(self.batch * tiles * (tiles + sharers), _TILE, resident=8) as block:
+        with kernel(self.batch * tiles * (tiles + sharers), _TILE * parts, resident=8 // parts) as block:
             start, size, tiles, sharers = map(ir.let, (start, size, tiles, sharers))
-            tile = BoxTile(block, request.overlap, self.boxes.dtype, self.group_type)
+            tile = BoxTile(block, _TILE, request.overlap, self.boxes.dtype, self.group_type)
             b, own = ir.let(block.index // (tiles + sharers) // tiles), ir.let(block.index // (tiles + sharers) % tiles)
-            other, row = ir.let(block.index % (tiles + sharers)), own * _TILE + block.thread
-            rank = start + tirx.min(row, size - 1)
+            other, row = ir.let(block.index % (tiles + sharers)), own * _TILE + block.thread % _TILE
+            rank, part = start + tirx.min(row, size - 1), block.thread // _TILE
             with ir.when(tirx.any(other <= own, other >= tiles)):
                 count, first = ir.let(self.count[b]), ir.let(self.order[b, start + own * _TILE])
                 box, group = self._read(b, rank)
                 with ir.when(count < request.limit, first >= 0), ir.cases() as case:
                     with case(other < tiles):
-                        tile.put(*self._read(b, start + tirx.min(other * _TILE + block.thread, size - 1)))
+                        with ir.when(part == 0):
+                            tile.put(*self._read(b, start + tirx.min(other * _TILE + block.thread, size - 1)))
                         block.sync()
                         found = ir.variable(0, "uint32")
-                        for word in ir.loop(_WORDS):
+                        for word in ir.loop(part, _WORDS, parts):
                             rivals = tile.suppressors(box, word, first_bits(row - other * _TILE - word * WARP), group)
                             self.rivals[b, other, row, word] = rivals
                             found.value |= rivals
@@ -136,9 +150,11 @@ class _Lists:
                             atomic("Or", self.rival_tiles[b, rank], bit(other))
                     with case():
                         for base in ir.loop((other - tiles) * _TILE, count, sharers * _TILE):
-                            tile.put(*self._read(b, ir.let(self.kept[b, tirx.min(base + block.thread, count - 1)])))
+                            left = ir.let(tirx.min(count - base, _TILE))
+                            with ir.when(block.thread < left):
+                                tile.put(*self._read(b, ir.let(self.kept[b, base + block.thread])))
                             block.sync()
-                            with ir.when(tile.suppresses(box, ir.let(tirx.min(count - base, _TILE)), group)):
+                            with ir.when(tile.suppresses(box, left, group, part, parts)):
                                 self.is_beaten[b, rank] = 1
                             block.sync()
 
@@ -175,7 +191,10 @@ class _Lists:
                 count.value = tirx.min(count.value + total, limit)
                 done.value += block.threads
             with ir.when(block.thread == 0):
-                self.count[b] = count.value
+                self._set_count(b, count.value)
+
+    def _set_count(self, b: Expr, count: Expr) -> None:
+        self.count[b], self.final_count[b] = count, count
 
     def _read(self, b: Expr, rank: Expr) -> tuple[Box, Expr]:
         return held(Box.at(self.boxes, b, rank)), ir.let(self.groups[b, rank]) if self.groups else None
