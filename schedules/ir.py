@@ -9,7 +9,7 @@ Python runs once, while the program is being written down. These helpers stand f
             total.value += item             #         total += item;
 
 An expression is a formula, read afresh wherever it is used. `let` pins down its value at one point. The host side
-of a CUDA program has `when`, `cases` and `host_loop`, but neither `let` nor `variable`.
+of a CUDA program has `when`, `cases`, `host_let` and `host_loop`, but no variables.
 """
 
 import math
@@ -85,6 +85,16 @@ def let(value: Expr) -> Expr:
         return value
     # TVM would paste the formula of a `Bind` into all its uses, and then take many seconds to simplify them.
     return variable(value).value
+
+
+def host_let(size: Expr) -> Expr:
+    """`let` for the host side, of a size or a condition. TVM would simplify the formula anew wherever it is used."""
+    size = as_expr(size)
+    if isinstance(size, tirx.IntImm | tirx.Var):
+        return size
+    # TVM looks through a signed binding, but not an unsigned one.
+    dtype = dtype_of(size)
+    return cast(T.Bind(cast(size, "uint64" if dtype == "int64" else "uint32")), dtype)
 
 
 def local(name: str, shape: int | Sequence[int], dtype: str) -> Array:

@@ -24,6 +24,8 @@ def sort_by_passes(program: ir.Program, rows: Rows, config: SortConfig, is_used:
         for name, dtype in (("pass_keys", rows.key_type), ("pass_indices", "int32"))
     )
 
+    rows, span, spans = rows.pinned(), ir.host_let(span), ir.host_let(spans)
+
     def read(step: Expr, row: Expr, use: Callable[[Callable[[Expr], Expr], Callable[[Expr], Expr]], None]) -> None:
         """Calls `use(key_at, index_at)` with the source of this pass."""
         with ir.cases() as case:

@@ -65,8 +65,13 @@ class Rows:
     def wanted(self) -> Expr:
         return self.length if self.first is None else self.first
 
+    def pinned(self) -> "Rows":
+        """The same rows, with sizes that are quick to compile but cannot size an array."""
+        first = None if self.first is None else ir.host_let(self.first)
+        return attrs.evolve(self, count=ir.host_let(self.count), length=ir.host_let(self.length), first=first)
+
     def key(self, row: Expr, index: Expr) -> Expr:
-        return cast(self.key_at(row, index), self.key_type)
+        return cast(self.key_at(row, ir.let(index)), self.key_type)
 
     def place(self, row: Expr, rank: Expr, index: Expr) -> None:
         with ir.when(True if self.first is None else rank < self.first):

@@ -6,7 +6,7 @@ holds only the first k of its span.
 
 from tvm import tirx
 
-from tvm_vision.ops.expr import Expr, cast, select
+from tvm_vision.ops.expr import Expr, cast, product, select
 from tvm_vision.ops.keys import last_key, precedes
 
 from .. import ir
@@ -20,13 +20,18 @@ from .threads import WARP, BlockScan, kernel
 class Runs:
     """The runs of every row, one after another. With only one to a row, items go straight to their places."""
 
-    def __init__(self, program: ir.Program, rows: Rows, config: SortConfig, span: Expr, is_used: Expr) -> None:
-        self._rows, self._config, self._span = rows, config, span
-        self._count, self._run = tirx.ceildiv(rows.length, span), tirx.min(span, rows.wanted)
-        self._total = rows.length // span * self._run + tirx.min(rows.length % span, self._run)
-        shape = select(tirx.all(is_used, rows.length > span), rows.count, 0), self._total
-        self._keys = program.array("run_keys", shape, rows.key_type)
-        self._indices = program.array("run_indices", shape, "int32")
+    def __init__(self, program: ir.Program, rows: Rows, config: SortConfig, span: Expr) -> None:
+        selected = 0 if rows.first is None else config.blocks * config.span_tile.size
+        room = tirx.min(product(rows.count, rows.length), max(config.counted_items, config.merged_items, selected))
+        self._keys = program.array("run_keys", (room,), rows.key_type)
+        self._indices = program.array("run_indices", (room,), "int32")
+        self._rows, self._config, self._span = rows.pinned(), config, ir.host_let(span)
+        length, wanted = self._rows.length, self._rows.wanted
+        self._count, self._run = (
+            ir.host_let(tirx.ceildiv(length, self._span)),
+            ir.host_let(tirx.min(self._span, wanted)),
+        )
+        self._total = ir.host_let(length // self._span * self._run + tirx.min(length % self._span, self._run))
 
     def make_by_counting(self) -> None:
         """A block ranks 32 neighbouring items, one in each lane, and its warps share the counting."""
@@ -46,7 +51,7 @@ class Runs:
                 for i in ir.unroll(WARP):
                     before.value += cast(precedes(keys[base + i], start + base + i, key, index), "int32")
             rank = add_up(before.value)
-            with ir.when(block.warp == 0, index < rows.length, rank < ir.let(self._run)):
+            with ir.when(block.warp == 0, index < rows.length, rank < self._run):
                 self._put(row, number, rank, key, index)
 
     def make_by_sorting(self) -> None:
@@ -54,7 +59,7 @@ class Runs:
         rows, shape = self._rows, self._config.span_tile
         with kernel(rows.count * self._count, shape.threads, resident=1024 // shape.threads) as block:
             tile, offsets = Tile(block, shape.items, rows.key_type), block.shared("offsets", shape.size, "int32")
-            span, run, runs = map(ir.let, (self._span, self._run, self._count))
+            span, run, runs = self._span, self._run, self._count
             row, number = ir.let(block.index // runs), ir.let(block.index % runs)
             start = ir.let(number * span)
             count = ir.let(tirx.min(span, rows.length - start))
@@ -83,18 +88,18 @@ class Runs:
         rows, keys, groups = self._rows, self._keys, tirx.ceildiv(self._run, WARP)
         with ir.when(self._count > 1), kernel(rows.count * self._count * groups, self._config.merge_threads) as block:
             add_up, scan = LaneSums(block), BlockScan(block)
-            run, runs, total = map(ir.let, (self._run, self._count, self._total))
+            run, runs, total = self._run, self._count, self._total
             own, row = ir.let(block.index % runs), ir.let(block.index // runs % rows.count)
             first = ir.let(block.index // runs // rows.count * WARP)
             length = ir.let(tirx.min(total - own * run, run))
 
             def count_before(slot: Expr, team: Expr, teams: int) -> Expr:
-                key, before = ir.let(keys[row, own * run + slot]), ir.variable(0)
+                key, before = ir.let(keys[row * total + own * run + slot]), ir.variable(0)
                 for other in ir.loop(team, runs, teams):
                     start = ir.let(other * run)
                     before.value += count_leading(
                         select(other == own, 0, tirx.min(total - start, run)),
-                        lambda i: precedes(keys[row, start + i], other, key, own),
+                        lambda i: precedes(keys[row * total + start + i], other, key, own),
                         self._config.merge_ways,
                     )
                 return before.value
@@ -106,15 +111,15 @@ class Runs:
                     is_needed.value = first + scan(count_before(first, block.thread, block.threads))[1] < rows.first
             with ir.when(is_needed.value):
                 slot = ir.let(tirx.min(first + block.lane, length - 1))
-                index = ir.let(self._indices[row, own * run + slot])
+                index = ir.let(self._indices[row * total + own * run + slot])
                 rank = add_up(count_before(slot, block.warp, block.warps)) + slot
                 with ir.when(block.warp == 0, first + block.lane < length):
                     rows.place(row, rank, index)
 
     def _put(self, row: Expr, number: Expr, rank: Expr, key: Expr, index: Expr) -> None:
         with ir.cases() as case:
-            with case(ir.let(self._count) == 1):
+            with case(self._count == 1):
                 self._rows.emit(row, rank, index)
             with case():
-                position = ir.let(number * self._run + rank)
-                self._keys[row, position], self._indices[row, position] = key, index
+                position = ir.let(row * self._total + number * self._run + rank)
+                self._keys[position], self._indices[position] = key, index

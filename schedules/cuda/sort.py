@@ -49,36 +49,42 @@ def sort(request: Sort, schedule: "CudaSchedule") -> list[te.Tensor]:
 def sort_rows(program: ir.Program, rows: Rows, schedule: "CudaSchedule", alone: bool = False) -> None:
     """Adds a sort to a program. If there is only ever one row, `alone` leaves out the kernels for many."""
     config = _fitted(schedule.config(SortConfig), rows.key_type, schedule.shared_bytes)
-    tiles, items = () if alone else config.tiles, product(rows.count, rows.length)
-    is_counted = tirx.all(rows.count <= _COUNTED_ROWS, items <= config.counted_items)
-    is_long = rows.length > config.sorted_run
-    is_sorted = tirx.all(is_long, rows.length <= _MERGED_RUNS * config.sorted_run, items <= config.merged_items)
+    tiles, pinned = () if alone else config.tiles, rows.pinned()
+    count, length, items = pinned.count, pinned.length, product(pinned.count, pinned.length)
+    is_counted = ir.host_let(tirx.all(count <= _COUNTED_ROWS, items <= config.counted_items))
+    is_long = length > config.sorted_run
+    is_sorted = ir.host_let(tirx.all(is_long, length <= _MERGED_RUNS * config.sorted_run, items <= config.merged_items))
     span = cast(config.sorted_run, "int32")
-    if rows.first is not None:
+    if pinned.first is not None:
         # Each span is several times longer than its run, so that it hands on much less than it reads.
-        spans = tirx.min(rows.length // tirx.max(rows.first, 512) // 8, config.blocks // tirx.max(rows.count, 1))
-        span = select(is_sorted, span, tirx.max(tirx.ceildiv(rows.length, tirx.max(spans, 1)), 1))
-        is_sparse = tirx.all(is_long, rows.first <= config.span_tile.size, rows.first <= rows.length // 2)
-        is_sorted = tirx.any(is_sorted, is_sparse)
-    is_merged = tirx.any(is_counted, is_sorted)
-    runs = Runs(program, rows, config, select(is_counted, config.counted_run, span), is_merged)
+        spans = ir.host_let(tirx.min(length // tirx.max(pinned.first, 512) // 8, config.blocks // tirx.max(count, 1)))
+        span = select(is_sorted, span, tirx.ceildiv(length, tirx.max(spans, 1)))
+        is_sorted = tirx.any(is_sorted, _is_sparse(pinned, config))
 
-    with ir.when(rows.count > 0, rows.wanted > 0), ir.cases() as case:
-        with case(is_merged):
+    with ir.when(count > 0, pinned.wanted > 0), ir.cases() as case:
+        with case(ir.host_let(tirx.any(is_counted, is_sorted))):
+            runs = Runs(program, rows, config, select(is_counted, config.counted_run, span))
             with ir.when(is_counted):
                 runs.make_by_counting()
             with ir.when(tirx.Not(is_counted)):
                 runs.make_by_sorting()
             runs.merge()
         if not alone:
-            with case(rows.length <= _SHORT):
-                _rank_short(rows)
+            with case(length <= _SHORT):
+                _rank_short(pinned)
         for tile in tiles:
-            with case(rows.length <= tile.size):
-                _sort_in_block(rows, tile)
+            with case(length <= tile.size):
+                _sort_in_block(pinned, tile)
         with case():
-            is_left = tirx.all(tirx.Not(is_merged), rows.length > (tiles[-1].size if tiles else 0))
-            sort_by_passes(program, rows, config, is_left)
+            may_be_used = tirx.all(rows.length > (tiles[-1].size if tiles else 0), tirx.Not(_is_sparse(rows, config)))
+            sort_by_passes(program, rows, config, may_be_used)
+
+
+def _is_sparse(rows: Rows, config: SortConfig) -> Expr:
+    """Whether it pays to select the wanted items before sorting them."""
+    if rows.first is None:
+        return tirx.const(False)
+    return tirx.all(rows.length > config.sorted_run, rows.first <= tirx.min(config.span_tile.size, rows.length // 2))
 
 
 def _fitted(config: SortConfig, key_type: str, room: int) -> SortConfig:

@@ -58,8 +58,8 @@ def suppress(request: Suppress, schedule: "CudaSchedule") -> tuple[te.Tensor, te
     with ir.Program("suppress") as program:
         lists = _Lists(program, request, config)
         lists.sort(program, schedule)
-        with ir.when(request.limit > 0):
-            for start, size in _chunks(lists.length, request.limit, config):
+        with ir.when(lists.limit > 0):
+            for start, size in _chunks(lists.length, lists.limit, config):
                 lists.compare(start, size)
                 lists.decide(start, size)
     return lists.indices.tensor, lists.final_count.tensor
@@ -67,11 +67,11 @@ def suppress(request: Suppress, schedule: "CudaSchedule") -> tuple[te.Tensor, te
 
 def _chunks(length: Expr, limit: Expr, config: SuppressConfig) -> Iterator[tuple[Expr, Expr]]:
     """A loop over (start, size)."""
-    early = tirx.min(tirx.max(tirx.min(limit, config.chunk) * 2, config.early_chunk), config.chunk)
-    early_count = tirx.min(tirx.ceildiv(length, early), config.early_chunks)
+    early = ir.host_let(tirx.min(tirx.max(tirx.min(limit, config.chunk) * 2, config.early_chunk), config.chunk))
+    early_count = ir.host_let(tirx.min(tirx.ceildiv(length, early), config.early_chunks))
     for i in ir.host_loop(early_count + tirx.ceildiv(tirx.max(length - early_count * early, 0), config.chunk)):
         start = tirx.min(i, early_count) * early + tirx.max(i - early_count, 0) * config.chunk
-        yield start, tirx.min(select(i < early_count, early, config.chunk), length - start)
+        yield ir.host_let(start), ir.host_let(tirx.min(select(i < early_count, early, config.chunk), length - start))
 
 
 class _Lists:
@@ -80,9 +80,10 @@ class _Lists:
     def __init__(self, program: ir.Program, request: Suppress, config: SuppressConfig) -> None:
         self.request, self.config = request, config
         self.batch, n = request.scores.shape
-        self.length = n if request.first is None else request.first
+        length = n if request.first is None else request.first
+        self.length, self.limit = ir.host_let(length), ir.host_let(request.limit)
         self.group_type = None if request.groups is None else dtype_of(request.groups)
-        shape, tiles = (self.batch, self.length), tirx.ceildiv(tirx.min(self.length, config.chunk), _TILE)
+        shape, tiles = (self.batch, length), tirx.ceildiv(tirx.min(length, config.chunk), _TILE)
         self.indices = program.array("indices", (self.batch, request.limit), "int64")
         self.count = program.array("count_so_far", (self.batch,), "int32")
         self.final_count = program.array("count", (self.batch,), "int32")
@@ -109,13 +110,13 @@ class _Lists:
                 self.boxes[b, rank, corner] = value
             self.order[b, rank] = select(passes(score, request.threshold), index, -1)
             self.is_beaten[b, rank], self.rival_tiles[b, rank] = 0, 0
-            with ir.when(rank < request.limit):
+            with ir.when(rank < self.limit):
                 self.indices[b, rank] = -1
             with ir.when(rank == 0):
                 self._set_count(b, 0)
 
         def key_at(b: Expr, index: Expr) -> Expr:
-            return score_key(request.scores[b, index])
+            return score_key(ir.let(request.scores[b, index]))
 
         rows = Rows(self.batch, request.scores.shape[1], key_at, bits_of(dtype_of(request.scores)), emit, request.first)
         sort_rows(program, rows, schedule, alone=isinstance(self.batch, tirx.IntImm) and self.batch.value == 1)
@@ -126,9 +127,9 @@ class _Lists:
     def compare(self, start: Expr, size: Expr) -> None:
         """A block tests one tile of the chunk, against an earlier tile or against its share of the kept boxes."""
         request, parts, tiles = self.request, self.config.parts, tirx.ceildiv(size, _TILE)
-        sharers = tirx.min(tirx.ceildiv(tirx.min(start, request.limit), _TILE), self.config.kept_blocks)
+        sharers = tirx.min(tirx.ceildiv(tirx.min(start, self.limit), _TILE), self.config.kept_blocks)
         with kernel(self.batch * tiles * (tiles + sharers), _TILE * parts, resident=8 // parts) as block:
-            start, size, tiles, sharers = map(ir.let, (start, size, tiles, sharers))
+            tiles, sharers = ir.let(tiles), ir.let(sharers)
             tile = BoxTile(block, _TILE, request.overlap, self.boxes.dtype, self.group_type)
             b, own = ir.let(block.index // (tiles + sharers) // tiles), ir.let(block.index // (tiles + sharers) % tiles)
             other, row = ir.let(block.index % (tiles + sharers)), own * _TILE + block.thread % _TILE
@@ -136,7 +137,7 @@ class _Lists:
             with ir.when(tirx.any(other <= own, other >= tiles)):
                 count, first = ir.let(self.count[b]), ir.let(self.order[b, start + own * _TILE])
                 box, group = self._read(b, rank)
-                with ir.when(count < request.limit, first >= 0), ir.cases() as case:
+                with ir.when(count < self.limit, first >= 0), ir.cases() as case:
                     with case(other < tiles):
                         with ir.when(part == 0):
                             tile.put(*self._read(b, start + tirx.min(other * _TILE + block.thread, size - 1)))
@@ -161,8 +162,7 @@ class _Lists:
     def decide(self, start: Expr, size: Expr) -> None:
         """Takes the chunk a box to a thread, and appends the winners to the kept boxes."""
         with kernel(self.batch, self.config.decide_threads) as block:
-            start, size, limit = map(ir.let, (start, size, self.request.limit))
-            b, scan = block.index, BlockScan(block)
+            b, limit, scan = block.index, self.limit, BlockScan(block)
             kept_bits, open_bits = (block.shared(name, _LONGEST_CHUNK // WARP, "uint32") for name in ("kept", "open"))
             count, done = ir.variable(self.count[b]), ir.variable(0)
             for word in block.share(_LONGEST_CHUNK // WARP):

@@ -92,8 +92,7 @@ def kernel(blocks: Expr, threads: int, resident: int = 1) -> Iterator[Block]:
     block = Block(index.var, thread.var, threads)
     with ir.aside() as body:
         yield block
-    # An unsigned binding hides the grid's formula, which TVM would simplify anew at every access in the kernel.
-    grid = cast(T.Bind(cast(tirx.max(blocks, 0), "uint32")), "int32")
+    grid = ir.host_let(tirx.max(blocks, 0))
     with (
         ir.when(grid > 0),
         T.attr(tirx.const(0), "hand_threaded", 0),

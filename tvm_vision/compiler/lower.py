@@ -5,7 +5,6 @@ in a CUDA graph, and calls on different streams share no state.
 """
 
 import inspect
-import itertools
 from typing import Any
 
 import attrs
@@ -91,12 +90,12 @@ def _truncate_divisions(body: tirx.Stmt) -> tirx.Stmt:
 
 def _assume_little_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM takes 64-byte alignment for granted. Callers promise only that of one element."""
+    return substitute(function, {p: _loosened(p, p.ty.shape) for p in function.params if tirx.is_buffer_var(p)})
 
-    def loosened(buffer: tirx.Buffer) -> tirx.Buffer:
-        dtype = str(buffer.ty.dtype)
-        return tirx.decl_buffer(buffer.ty.shape, dtype, buffer.name, data_alignment=bits_of(dtype) // 8, layout=None)
 
-    return substitute(function, {p: loosened(p) for p in function.params if tirx.is_buffer_var(p)})
+def _loosened(buffer: tirx.Buffer, shape: list[Expr]) -> tirx.Buffer:
+    dtype = str(buffer.ty.dtype)
+    return tirx.decl_buffer(shape, dtype, buffer.name, data_alignment=bits_of(dtype) // 8, layout=None)
 
 
 def _share_scratch(function: tirx.PrimFunc, count: int) -> tuple[tirx.PrimFunc, Expr]:
@@ -105,11 +104,13 @@ def _share_scratch(function: tirx.PrimFunc, count: int) -> tuple[tirx.PrimFunc, 
     parameters, temporaries = list(function.params)[:split], list(function.params)[split:]
     sizes = [product(*buffer.ty.shape, bits_of(str(buffer.ty.dtype)) // 8) for buffer in temporaries]
     lengths = [tirx.ceildiv(size, _ALIGNMENT) * (_ALIGNMENT // word) for size in sizes]
-    *offsets, end = itertools.accumulate(lengths, initial=cast(0, "int64"))
-    total = end + 1  # Never empty, so that it always has an address.
+    total = sum(lengths, cast(1, "int64"))  # Never empty, so that it always has an address.
     scratch = tirx.decl_buffer([total], SCRATCH_DTYPE, "scratch", data_alignment=word, layout=None)
     with ir.aside() as body:
-        for buffer, offset in zip(temporaries, offsets, strict=True):
-            ir.place(buffer, scratch[offset])
-        ir.include(function.body)
+        offset, parts = cast(0, "int64"), {}
+        for buffer, length in zip(temporaries, lengths, strict=True):
+            parts[buffer] = _loosened(buffer, [ir.host_let(extent) for extent in buffer.ty.shape])
+            ir.place(parts[buffer], scratch[offset])
+            offset += ir.host_let(length)
+        ir.include(substitute(function.body, parts))
     return tirx.PrimFunc([*parameters, scratch], body.get(), attrs=function.attrs), total
