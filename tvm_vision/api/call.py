@@ -16,5 +16,7 @@ def call(place: Place, operator: str, *arguments: Any, **options: Any) -> list[A
 
 
 @functools.cache
-def compiled(target: str, operator: str, **options: Any) -> Operator:
+def compiled(target: Any, operator: str, **options: Any) -> Operator:
+    if callable(target):  # A graph's place brings a stand-in for the compiled module.
+        return target(Variant(operator, options))
     return load_or_build(Variant(operator, options), parse_target(target))

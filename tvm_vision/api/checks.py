@@ -44,6 +44,11 @@ def differ(size: Any, wanted: Any) -> bool:
     return type(size) is int and type(wanted) is int and size != wanted
 
 
+def is_symbol(value: Any) -> bool:
+    """Whether a scalar is a TVM expression, whose value is known only when its graph runs."""
+    return hasattr(value, "ty")
+
+
 def is_host_value(value: Any) -> bool:
     return isinstance(value, _HOST_VALUES)
 
@@ -76,6 +81,8 @@ def choice(name: str, value: T, allowed: Sequence[Any] = ()) -> T:
 def real(name: str, value: Any, least: float = -math.inf) -> float:
     if type(value) is not float:
         if not hasattr(value, "__float__"):
+            if is_symbol(value):
+                return value
             raise TypeError(f"{name}: expected a number, got {value!r}")
         value = float(value)
     if not value >= least:
@@ -87,6 +94,8 @@ def integer(name: str, value: Any, least: int = 0, most: float = MAX_ELEMENTS) -
     try:
         number = operator.index(value)
     except TypeError:
+        if is_symbol(value):
+            return value
         raise TypeError(f"{name}: expected an integer, got {value!r}") from None
     if not least <= number <= most:
         bounds = f"from {least} to {most:,}" if most < math.inf else f"of at least {least}"
@@ -96,7 +105,8 @@ def integer(name: str, value: Any, least: int = 0, most: float = MAX_ELEMENTS) -
 
 def limit(name: str, value: Any) -> int:
     """An upper bound that sizes nothing, so it may be None or as large as the caller likes."""
-    return MAX_ELEMENTS if value is None else min(integer(name, value, most=math.inf), MAX_ELEMENTS)
+    number = MAX_ELEMENTS if value is None else integer(name, value, most=math.inf)
+    return min(number, MAX_ELEMENTS) if type(number) is int else number
 
 
 def size_pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:

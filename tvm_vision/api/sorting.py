@@ -38,7 +38,7 @@ def _sort(operator: str, x: Array, axis: int, k: int | None, descending: bool, i
     if not rank:
         raise ValueError("x: expected at least one axis, got a scalar")
     axis = checks.integer("axis", axis, -rank, rank - 1) % rank
-    if k is not None and type(shape[axis]) is int and k > shape[axis]:
+    if type(k) is int and type(shape[axis]) is int and k > shape[axis]:
         raise ValueError(f"k: expected at most {shape[axis]}, the length of axis {axis}, got {k}")
     scalars = (bool(descending),) if k is None else (k, bool(descending))
     if rank <= 2 and axis == rank - 1:

@@ -271,6 +271,8 @@ def place_of(array: Array, name: str) -> Place:
             if (module, key) not in _places:
                 _places.setdefault((module, key), make(array))
             return _places.setdefault((type(array), key), _places[module, key])
+    if hasattr(array, "graph_place"):
+        return array.graph_place
     raise TypeError(f"{name}: expected a NumPy, PyTorch, CuPy or TVM array, got {type(array).__name__}")
 
 
