@@ -19,6 +19,8 @@ _SUBMODULES = (
     "options",
     "public",
     "reference",
+    "relax",
+    "relay",
     "results",
     "runtime",
     "schedules",

@@ -13,5 +13,6 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "letterbox": ("darknet", "top_left", "ultralytics", "stretch"),
     "offset": (0, 1),
     "rank": (1, 2, 3),
+    "result": ("indices", "rows", "ranked"),
     "score_mode": ("product", "class", "objectness"),
 }

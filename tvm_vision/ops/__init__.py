@@ -1,6 +1,6 @@
 """What each operator computes. Nothing here names a target or a thread."""
 
-from . import letterbox, proposal, pyramid, region, sorting, suppression, yolo
+from . import interchange, letterbox, proposal, pyramid, region, sorting, suppression, yolo
 from .definition import Definition
 
 DEFINITIONS: dict[str, Definition] = {
@@ -19,5 +19,8 @@ DEFINITIONS: dict[str, Definition] = {
         yolo.yolox_detect,
         yolo.yolov8_detect,
         pyramid.pyramid,
+        interchange.all_class_nms,
+        interchange.valid_rows,
+        interchange.table_nms,
     )
 }
