@@ -1,0 +1,150 @@
+"""`from_onnx`, against ONNX's node tests and onnxruntime."""
+
+import importlib
+import io
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torchvision
+from onnx import helper
+from tvm.relax.frontend.onnx import onnx_frontend
+
+import tvm_vision as tv
+from tests.graphs import CPU, RUNNABLE, runner
+from tvm_vision.api.call import call
+from tvm_vision.runtime.places import place_of
+from tvm_vision.selfcheck.compare import assert_same
+from tvm_vision.selfcheck.samples import clustered_boxes, scores
+
+
+def parse(text, opset=13):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
+
+
+def onnxruntime_gives(model, *arrays):
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    results = session.run(None, {value.name: a for value, a in zip(session.get_inputs(), arrays, strict=True)})
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def check(model, target, *cases):
+    run = runner(tv.relax.from_onnx(model, target), target)
+    for arrays in cases:
+        assert_same(run(*arrays), onnxruntime_gives(model, *arrays))
+
+
+def detections(rng, batch, classes, n):
+    """Boxes, a third of them with flipped corners, and scores of both signs with ties."""
+    boxes = clustered_boxes(rng, batch * n, 20 * max(batch, 1)).reshape(batch, n, 4)
+    boxes[:, ::3] = boxes[:, ::3, [2, 1, 0, 3]]
+    return boxes, (scores(rng, batch, classes, n) - 0.5).round(2)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(("operator", "count"), [("nonmaxsuppression", 10), ("topk", 7)])
+def test_onnxs_node_tests(operator, count, target):
+    """They are joined into one model, to be compiled once."""
+    importlib.import_module(f"onnx.backend.test.case.node.{operator}")
+    cases = onnx.backend.test.case.node._NodeTestCases
+    cases = [case for case in cases if case.model.graph.node[0].op_type.lower() == operator]
+    assert len(cases) >= count
+    graphs = [onnx.compose.add_prefix_graph(case.model.graph, case.name) for case in cases]
+    nodes, inputs, outputs = ([x for g in graphs for x in getattr(g, part)] for part in ("node", "input", "output"))
+    model = helper.make_model(
+        helper.make_graph(nodes, "all", inputs, outputs), opset_imports=cases[0].model.opset_import
+    )
+    given, expected = ([np.asarray(a) for case in cases for a in case.data_sets[0][side]] for side in (0, 1))
+    assert_same(runner(tv.relax.from_onnx(model, target), target)(*given), tuple(expected))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_nms_as_models_use_it(rng, target):
+    model = parse("""
+        nms (float[B, N, 4] boxes, float[B, C, N] scores, int64[1] limit, float iou, float[1] least) => (
+            int64[?, 3] given, int64[?, 3] unlimited, int64[?, 3] nothing, int64[?, 3] centred,
+            int64[2] shape, int64[?] flat, int64 count, float[B, ?, 4] picked
+        ) <int64[1] most = {9223372036854775807}, float[1] half = {0.5}, int64[1] all = {-1}, int64 zero = {0},
+           int64 two = {2}>
+        {
+            given = NonMaxSuppression(boxes, scores, limit, iou, least)
+            unlimited = NonMaxSuppression(boxes, scores, most, half)
+            nothing = NonMaxSuppression(boxes, scores)
+            centred = NonMaxSuppression<center_point_box = 1>(boxes, scores, limit, , least)
+            shape = Shape(given)
+            flat = Reshape(given, all)
+            count = Gather(shape, zero)
+            kept = Gather<axis = 1>(given, two)
+            picked = Gather<axis = 1>(boxes, kept)
+        }""")
+    cases = [(2, 3, 200, 7, 0.3, 0.1), (1, 1, 1500, 2**62, 0.6, -0.2), (3, 2, 30, 5, 0, 9), (1, 2, 9, -4, 0.5, 0)]
+    check(
+        model,
+        target,
+        *(
+            (*detections(rng, *sizes), np.int64([limit]), np.array(iou, "float32"), np.float32([least]))
+            for *sizes, limit, iou, least in [*cases, (2, 2, 0, 5, 0.5, 0)]
+        ),
+    )
+
+
+def test_the_cuda_schedule_of_nms(rng, emulate):
+    model = parse("""
+        nms (float[B, N, 4] boxes, float[B, C, N] scores, int64[1] limit, float[1] iou, float[1] least)
+        => (int64[?, 3] kept) { kept = NonMaxSuppression(boxes, scores, limit, iou, least) }""")
+    arrays = *detections(rng, 3, 4, 300), np.int64([9]), np.float32([0.4]), np.float32([0.47])
+    emulate("shuffled")
+    rows, (count,) = call(place_of(arrays[0], "boxes"), "all_class_nms", *arrays, 20)
+    assert_same(rows[:count], onnxruntime_gives(model, *arrays))
+    assert not rows[count:].any()
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_topk_as_models_use_it(rng, target):
+    model = parse("""
+        topk (float[?, ?] x, int64[1] k) => (
+            float[?, ?] a, int64[?, ?] i, float[?, ?] b, int64[?, ?] j, float[?, ?] c, int64[?, ?] l, float[?, 1] sum
+        ) <int64[1] one = {1}, int64[1] two = {2}, int64[1] ten = {10}>
+        {
+            a, i = TopK<axis = 0, largest = 0>(x, k)
+            shape = Shape(x)
+            length = Slice(shape, one, two)
+            b, j = TopK(x, length)
+            few = Min(length, ten)
+            c, l = TopK(x, few)
+            unsorted, m = TopK<sorted = 0>(x, two)
+            sum = ReduceSum(unsorted, one)
+        }""")
+    check(model, target, *((scores(rng, 5, n).round(1), np.int64([k])) for n, k in ((40, 3), (6, 5))))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_torchvision_exported(rng, target):
+    class Model(torch.nn.Module):
+        def forward(self, boxes, values):
+            kept = torchvision.ops.nms(boxes, values, 0.5)
+            return kept, boxes[kept]
+
+    cases, file = [(clustered_boxes(rng, n), scores(rng, n)) for n in (100, 333)], io.BytesIO()
+    names = {"input_names": ["boxes", "values"], "dynamic_axes": {"boxes": {0: "n"}, "values": {0: "n"}}}
+    torch.onnx.export(Model(), tuple(map(torch.from_numpy, cases[0])), file, dynamo=False, **names)
+    check(onnx.load_from_string(file.getvalue()), target, *cases)
+
+
+def test_tvms_own_importer_is_left_as_it_was():
+    model = parse("topk (float[9] x) => (float[2] v, int64[2] i) <int64[1] k = {2}> { v, i = TopK(x, k) }")
+    before = onnx_frontend._get_convert_map(), onnx_frontend.from_onnx(model).script()
+    assert "vision_topk" in tv.relax.from_onnx(model, CPU).script()
+    assert (onnx_frontend._get_convert_map(), onnx_frontend.from_onnx(model).script()) == before
+
+
+def test_shapes_may_be_fixed_on_import():
+    model = parse("topk (float[N, 9] x) => (float[N, 2] v, int64[N, 2] i) <int64[1] k = {2}> { v, i = TopK(x, k) }")
+    assert list(tv.relax.from_onnx(model, CPU, {"x": [7, 9]})["main"].ret_ty.fields[0].shape.values) == [7, 2]
+    with pytest.raises(ValueError, match="shapes: the model has no input called 'y'"):
+        tv.relax.from_onnx(model, CPU, {"y": [7, 9]})
+    with pytest.raises(ValueError, match="k: expected at most 1, the length of axis 1, got 2"):
+        tv.relax.from_onnx(model, CPU, {"x": [7, 1]})

@@ -1,0 +1,219 @@
+"""The operators inside Relax graphs, and the pass that replaces Relax's own."""
+
+import functools
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax, tirx
+
+import tvm_vision as tv
+from tests.backends import map_arrays
+from tests.graphs import CPU, CUDA, RUNNABLE, module_of, runner, tensor
+from tvm_vision.api.call import call
+from tvm_vision.compiler.lower import lower
+from tvm_vision.compiler.targets import Cuda, find_compiler, find_nvcc, run_tool
+from tvm_vision.compiler.variant import Variant
+from tvm_vision.runtime.places import place_of
+from tvm_vision.runtime.signature import MAX_ELEMENTS
+from tvm_vision.selfcheck.compare import assert_same
+from tvm_vision.selfcheck.samples import SAMPLES, clustered_boxes, scores
+
+N = tirx.Var("n", "int64")
+
+
+def sample_module(operator, is_symbolic):
+    """A graph of an operator's sample call, its input arrays, and what the reference gives."""
+    arguments, options, tolerance = SAMPLES[operator](np.random.default_rng(0))
+    arrays, parameters, symbols = [], [], {}
+
+    def parameter(array):
+        """Equal sizes share a symbol. The smallest ones are structure, such as the four corners of a box."""
+        shape = [symbols.setdefault(n, tirx.Var(f"n{n}", "int64")) if is_symbolic and n > 4 else n for n in array.shape]
+        arrays.append(array)
+        parameters.append(tensor(f"x{len(arrays)}", shape, array.dtype))
+        return parameters[-1]
+
+    expressions = map_arrays(parameter, arguments)
+    module = module_of(parameters, lambda builder, *_: getattr(tv.relax, operator)(builder, *expressions, **options))
+    return module, arrays, getattr(tv.reference, operator)(*arguments, **options), tolerance
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("operator", tv.relax.OPERATORS)
+def test_every_operator_with_symbolic_shapes(operator, target):
+    module, arrays, expected, tolerance = sample_module(operator, is_symbolic=True)
+    assert_same(runner(module, target)(*arrays), expected, tolerance)
+
+
+@pytest.mark.parametrize("operator", sorted(set(tv.relax.OPERATORS) - {"nms", "batched_nms"}))
+def test_static_shapes_give_static_types(operator):
+    module, _, expected, _ = sample_module(operator, is_symbolic=False)
+    kind = module["main"].ret_ty
+    kinds, expected = (kind.fields, expected) if isinstance(expected, tuple) else ([kind], [expected])
+    found = [(tuple(map(int, kind.shape.values)), str(kind.dtype)) for kind in kinds]
+    assert found == [(array.shape, array.dtype.name) for array in expected]
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_one_module_serves_every_size_and_threshold(rng, target):
+    def body(builder, boxes, table, threshold):
+        best = tv.relax.topk(builder, relax.op.negative(table), N // 2, axis=1, largest=False)
+        found = tv.relax.multiclass_nms(builder, boxes, table, threshold, max_output=N + 1)
+        return [best, found, relax.op.add(found[1], found[1])]
+
+    parameters = tensor("boxes", [2, N, 4]), tensor("table", [2, N, 3]), relax.Var("iou", tvm.ir.PrimType("float32"))
+    run = runner(module_of(parameters, body), target)
+    for n, threshold in ((300, 0.3), (41, 0.6), (1, 0.5), (0, 0.5)):
+        boxes, table = np.stack([clustered_boxes(rng, n)] * 2), scores(rng, 2, n, 3)
+        expected = tv.reference.multiclass_nms(boxes, table, threshold, max_output=n + 1)
+        best = tv.reference.topk(-table, n // 2, axis=1, largest=False)
+        assert_same(run(boxes, table, threshold), (best, expected, 2 * expected.scores))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_an_exported_library_runs_in_a_process_without_us(target, tmp_path):
+    module, arrays, expected, tolerance = sample_module("proposal", is_symbolic=False)
+    tvm.compile(module, target).export_library(str(tmp_path / "graph.so"))
+    np.savez(tmp_path / "inputs.npz", *arrays)
+    script = f"""
+import sys, numpy as np, tvm
+folder, device = sys.argv[1], tvm.{"cuda" if target is CUDA else "cpu"}()
+main = tvm.relax.VirtualMachine(tvm.runtime.load_module(folder + "/graph.so"), device)["main"]
+results = main(*(tvm.runtime.tensor(array, device) for array in np.load(folder + "/inputs.npz").values()))
+np.savez(folder + "/results.npz", *(result.numpy() for result in results))
+assert "tvm_vision" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
+    assert_same(tuple(np.load(tmp_path / "results.npz").values()), expected, tolerance)
+
+
+def cuda_source(executable):
+    modules = executable.mod._collect_from_import_tree(lambda module: module.kind == "cuda")
+    return "".join(module.inspect_source("cuda") for module in modules)
+
+
+def test_a_graph_has_the_kernels_of_a_direct_call():
+    def kernels(source):
+        return re.sub(r"cse_v\d+|\w+_kernel", "_", source[source.index('extern "C" __global__') :])
+
+    module = sample_module("unletterbox", is_symbolic=True)[0]
+    gpu = Cuda(CUDA.attrs["arch"])
+    direct, _ = gpu.source(lower(Variant("unletterbox"), gpu.schedule()).function)
+    assert kernels(cuda_source(tvm.compile(module, CUDA))) == kernels(direct)
+
+
+def test_sizes_past_the_limit_are_refused():
+    def body(builder, boxes, table):
+        return tv.relax.multiclass_nms(builder, boxes, table, 0.5, max_output=MAX_ELEMENTS)
+
+    with pytest.raises(ValueError, match="at most 2,000,000,000 elements"):
+        module_of([tensor("boxes", [1, 5, 4]), tensor("table", [1, 5, 2])], body)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((tensor("boxes", [1, N, 5]), tensor("s", [1, N, 2])), ValueError, r"boxes: expected shape \[B, N, 4\]"),
+        ((tensor("boxes", [1, N, 4]), tensor("s", [1, N, 2], "int32")), TypeError, "scores: expected one of float32"),
+        ((tensor("boxes", [1, 3, 4]), np.zeros((1, 3, 2))), TypeError, "scores: expected a Relax tensor, got ndarray"),
+        ((np.zeros((1, 3, 4)), np.zeros((1, 3, 2))), TypeError, "boxes: expected a Relax tensor"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, error, message):
+    with pytest.raises(error, match=message):
+        tv.relax.multiclass_nms(relax.BlockBuilder(), *arguments, 0.5)
+
+
+def test_the_target_is_never_guessed():
+    module = sample_module("sort", is_symbolic=False)[0]
+    with pytest.raises(ValueError, match="sort needs a target"):
+        relax.transform.LegalizeOps()(module)
+    with pytest.raises(ValueError, match="expected a cuda or llvm target, got opencl"):
+        tv.relax.UseVisionOps(tvm.target.Target("opencl"))(module)
+
+
+# Relax's own operators. Their implementations for the CPU say what the replacements have to give.
+
+
+def sorting_calls(builder, x):
+    return [
+        relax.op.sort(x, axis=1, descending=True),
+        relax.op.argsort(x, axis=1),
+        relax.op.argsort(x, dtype="int64"),
+        relax.op.topk(x, 3),
+        relax.op.topk(x, 2, largest=False, ret_type="values"),
+        relax.op.topk(x, 0, ret_type="indices"),
+    ]
+
+
+def all_class_calls(builder, boxes, table):
+    settings = relax.const(6, "int64"), relax.const(0.4), relax.const(0.3)
+    calls = (relax.op.all_class_non_max_suppression(boxes, table, *settings, form) for form in ("onnx", "tensorflow"))
+    return list(map(builder.emit, calls))
+
+
+TABLE_OPTIONS = [
+    {"max_output_size": 9},
+    {"top_k": 25, "return_indices": False},
+    {"force_suppress": True, "return_indices": False, "invalid_to_bottom": True},
+]
+
+
+def table_calls(builder, data):
+    valid = builder.emit(relax.op.get_valid_counts(data, 0.2))
+    return [valid, *(relax.op.non_max_suppression(valid[1], valid[0], valid[2], **o) for o in TABLE_OPTIONS)]
+
+
+@functools.cache
+def stock(body):
+    """A graph of Relax's own operators, inputs for it, and what TVM makes of them."""
+    rng = np.random.default_rng(0)
+    boxes = np.stack([clustered_boxes(rng, 70, 7) for _ in range(2)])
+    boxes[:, ::3] = boxes[:, ::3, [2, 1, 0, 3]]
+    data = np.concatenate([rng.integers(-1, 3, (2, 70, 1)), scores(rng, 2, 70, 1), boxes], -1, dtype="float32")
+    arrays = {
+        sorting_calls: [scores(rng, 2, 50, 7).round(1)],
+        all_class_calls: [boxes, scores(rng, 2, 3, 70) * np.float32([[1], [0.2], [0.33]])],
+        table_calls: [data],
+    }[body]
+    module = module_of([tensor(f"x{i}", array.shape) for i, array in enumerate(arrays)], body)
+    return module, arrays, runner(module, CPU)(*arrays)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("body", [sorting_calls, all_class_calls, table_calls])
+def test_the_pass_keeps_a_graphs_results(body, target):
+    module, arrays, expected = stock(body)
+    replaced = tv.relax.UseVisionOps(target)(module)
+    assert relax.analysis.well_formed(replaced) is not False
+    assert not {"R.sort", "R.argsort", "R.topk", "R.vision"} & set(re.findall(r"R\.\w+", replaced["main"].script()))
+    assert_same(runner(replaced, target)(*arrays), expected)
+
+
+def test_the_pass_makes_nms_build_for_cuda(tmp_path):
+    module = stock(all_class_calls)[0]
+    (tmp_path / "graph.cu").write_text(cuda_source(tvm.compile(tv.relax.UseVisionOps(CUDA)(module), CUDA)))
+    run_tool(find_nvcc(), "-ptx", "-arch=sm_90", f"-ccbin={find_compiler()}", tmp_path / "graph.cu", "-odir", tmp_path)
+    assert ".entry vision_all_class_nms" in (tmp_path / "graph.ptx").read_text()
+
+
+def test_the_cuda_schedules_of_the_table_operators(emulate):
+    _, (data,), (valid, _, ranked, _) = stock(table_calls)
+    emulate("shuffled")
+    place = place_of(data, "data")
+    assert_same(tuple(call(place, "valid_rows", data, 0.2)), valid)
+    assert_same(call(place, "table_nms", valid[1], valid[0], valid[2], 0.5, 0.0, 25, 70, result="ranked")[0], ranked)
+
+
+def test_soft_nms_is_left_to_the_cpu():
+    def body(builder, *inputs):
+        return relax.op.non_max_suppression(*inputs, soft_nms_sigma=0.5)
+
+    module = module_of([tensor("data", [1, 9, 6]), tensor("count", [1], "int32"), tensor("i", [1, 9], "int32")], body)
+    tvm.ir.assert_structural_equal(tv.relax.UseVisionOps(CPU)(module), module)
+    with pytest.raises(ValueError, match="soft NMS runs only on the CPU"):
+        tv.relax.UseVisionOps(CUDA)(module)

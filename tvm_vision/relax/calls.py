@@ -1,0 +1,117 @@
+"""One call of an operator in a Relax graph.
+
+With a target, it is a `call_tir` of the function that a direct call runs, with the scratch array as one more result.
+Without, it is a `tvm_vision.call`, which becomes that `call_tir` when `tvm.compile` legalises the graph.
+"""
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import relax, s_tir, tirx
+from tvm.target import Target
+
+from tvm_vision.compiler.lower import Lowered, lower
+from tvm_vision.compiler.targets import Cpu, Cuda
+from tvm_vision.compiler.variant import Variant
+from tvm_vision.ops.expr import Expr, cast, dtype_of
+from tvm_vision.runtime.signature import MAX_ELEMENTS, SCRATCH_DTYPE, Parameter, Signature
+
+from .sizes import Sizes
+
+PENDING = "tvm_vision.call"
+_OPAQUE = 8
+"""The `op_pattern` of a function that nothing is fused with."""
+
+
+def make_call(
+    builder: relax.BlockBuilder, variant: Variant, arguments: Sequence[Any], target: Target | None
+) -> relax.Call:
+    """The call, whose value is a tuple of the results and the scratch array."""
+    lowered = _lowered(variant, Cpu() if target is None else _kind_of(target))
+    signature = lowered.signature
+    values = [relax.prim_value(a + 0) if isinstance(a, int | float) else a for a in arguments]
+    given = [shape_of(v) if p.shape is not None else v for p, v in zip(signature.arguments, values, strict=True)]
+    sizes, device = Sizes(signature, given), values[0].ty.vdevice
+    _check_known_sizes(signature, sizes)
+    results = [*signature.results, Parameter("scratch", SCRATCH_DTYPE, (signature.scratch,))]
+    types = [relax.TensorType([sizes(size) for size in r.shape or ()], r.dtype, device) for r in results]
+    if target is None:
+        settings = {"operator": variant.operator, "options": repr(variant.options)}
+        return relax.Call(tvm.ir.Op.get(PENDING), values, settings, [relax.TupleType(types[:-1])])
+    values = list(map(_converted, signature.arguments, values))
+    return relax.call_tir(builder.add_func(lowered.function, f"vision_{variant.operator}"), values, types)
+
+
+def resolve(builder: relax.BlockBuilder, call: relax.Call, target: Target | None) -> relax.Expr:
+    """What a `tvm_vision.call` is on a target."""
+    variant = Variant(str(call.attrs["operator"]), ast.literal_eval(call.attrs["options"]))
+    if target is None:
+        raise ValueError(f"{variant.operator} needs a target: legalise inside `with target:`, or after UseVisionOps")
+    results = builder.emit(make_call(builder, variant, call.args, target))
+    return relax.Tuple([relax.TupleGetItem(results, i) for i in range(len(results.ty.fields) - 1)])
+
+
+def shape_of(tensor: relax.Expr) -> tuple[Any, ...]:
+    return tuple(int(size) if isinstance(size, tirx.IntImm) else size for size in tensor.ty.shape.values)
+
+
+def constant_value(tensor: relax.Expr) -> Any:
+    """The one number in a constant, or None for a tensor that is computed."""
+    return tensor.value.numpy().item() if isinstance(tensor, tvm.ir.GenericConst) else None
+
+
+def _kind_of(target: Target) -> Cpu | Cuda:
+    if target.kind.name not in ("cuda", "llvm"):
+        raise ValueError(f"target: expected a cuda or llvm target, got {target.kind.name}")
+    return Cuda(str(target.attrs["arch"])) if target.kind.name == "cuda" else Cpu()
+
+
+@functools.cache
+def _lowered(variant: Variant, target: Cpu | Cuda) -> Lowered:
+    """The function is marked so that TVM's graph passes neither schedule it nor fuse it."""
+    lowered = lower(variant, target.schedule())
+    function = _guarded(lowered, variant.operator).without_attr("global_symbol")
+    return Lowered(function.with_attrs({"tirx.is_scheduled": True, "op_pattern": _OPAQUE}), lowered.signature)
+
+
+def _converted(parameter: Parameter, value: Any) -> Expr:
+    if parameter.shape is not None:
+        return value
+    if "int" in parameter.dtype and dtype_of(value) == "int64":
+        value = tirx.max(tirx.min(value, MAX_ELEMENTS), -MAX_ELEMENTS)
+    return cast(value, parameter.dtype)
+
+
+def _extents(signature: Signature, sizes: Sizes) -> list[Expr]:
+    """The number of elements in each array of a call."""
+    shapes = [p.shape for p in signature.arguments + signature.results if p.shape is not None]
+    return [sizes.elements(shape) for shape in (*shapes, *zip(signature.temporaries))]
+
+
+def _check_known_sizes(signature: Signature, sizes: Sizes) -> None:
+    for extent in _extents(signature, sizes):
+        if isinstance(extent, tirx.IntImm) and extent.value > MAX_ELEMENTS:
+            raise ValueError(f"expected arrays of at most {MAX_ELEMENTS:,} elements, got one of {extent.value:,}")
+
+
+def _guarded(lowered: Lowered, operator: str) -> tirx.PrimFunc:
+    """Symbolic sizes can be held against the limit only when the graph runs."""
+    function, signature = lowered.function, lowered.signature
+    given = [p.ty.shape if tirx.is_buffer_var(p) else p for p in function.params]
+    fits = tirx.all(*(extent <= MAX_ELEMENTS for extent in _extents(signature, Sizes(signature, given))))
+    message = tvm.ir.StringImm(f"{operator}: expected arrays of at most {MAX_ELEMENTS:,} elements")
+    check = tirx.AssertStmt(fits, tvm.ir.StringImm("ValueError"), [message])
+    # Relax expects a function's body to be one block.
+    root = s_tir.SBlock([], [], [], "call", tirx.SeqStmt([check, function.body]))
+    return function.with_body(s_tir.SBlockRealize([], True, root))
+
+
+for _key, _value in {
+    "FPurity": True,
+    "FInferType": lambda call, builder: call.ty_args[0],
+    "FLegalize": lambda builder, call: resolve(builder, call, Target.current(allow_none=True)),
+}.items():
+    tvm.ir.register_op_attr(PENDING, _key, _value)

@@ -1,0 +1,22 @@
+"""ONNX's form of suppression in a Relax graph, for the importer and for the pass."""
+
+from typing import Any
+
+from tvm_vision.api import checks
+from tvm_vision.api.call import call
+from tvm_vision.api.graph import GraphArray
+
+from .calls import constant_value
+from .place import RelaxPlace
+
+
+def all_class_nms(place: RelaxPlace, inputs: list[Any], **options: bool) -> list[GraphArray]:
+    """The padded results, from boxes, scores, and tensors of one value for the limit and the two thresholds."""
+    graph: Any = place
+    boxes, dtype = checks.tensor(graph, "boxes", place.array(inputs[0]), checks.FLOATS, "B", "N", 4)
+    scores, _ = checks.tensor(graph, "scores", place.array(inputs[1]), [dtype], boxes.shape[0], "C", boxes.shape[1])
+    limit = place.single(inputs[2], "int64")
+    thresholds = [place.single(value, checks.compute_type(dtype)) for value in inputs[3:]]
+    if (known := constant_value(thresholds[0].value)) is not None:
+        checks.real("iou_threshold", known, 0)
+    return call(graph, "all_class_nms", boxes, scores, limit, *thresholds, place.count(limit), dtype=dtype, **options)
