@@ -14,6 +14,15 @@ import numpy as np
 
 from tvm_vision.compiler.variant import Variant
 
+_PARTLY_ON_THE_HOST = {"hog_detect"}
+
+
+def graph_operators() -> list[str]:
+    """The public functions that can be part of a graph."""
+    from tvm_vision import ops, public
+
+    return [name for name in public.__all__ if name in ops.DEFINITIONS and name not in _PARTLY_ON_THE_HOST]
+
 
 @attrs.frozen(eq=False)
 class GraphArray:
@@ -56,6 +65,9 @@ class GraphPlace(ABC):
         if not isinstance(array, GraphArray):
             raise TypeError(f"{name}: expected {self.noun}, got {type(array).__name__}")
         return array, array.dtype
+
+    def to_numpy(self, array: GraphArray) -> np.ndarray:
+        raise TypeError("this function does part of its work on the host, so it cannot be in a graph")
 
     @abstractmethod
     def wrap(self, value: Any) -> Any:

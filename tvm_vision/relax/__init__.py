@@ -13,7 +13,7 @@ from tvm import IRModule, relax
 from tvm.target import Target
 
 from tvm_vision import public
-from tvm_vision.ops import DEFINITIONS
+from tvm_vision.api.graph import graph_operators
 
 from .place import RelaxPlace
 from .replace import UseVisionOps
@@ -21,7 +21,7 @@ from .replace import UseVisionOps
 if TYPE_CHECKING:
     import onnx
 
-OPERATORS = [name for name in public.__all__ if name in DEFINITIONS]
+OPERATORS = graph_operators()
 __all__ = ["UseVisionOps", "from_onnx", *OPERATORS]
 
 
