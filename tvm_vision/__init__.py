@@ -18,6 +18,7 @@ _SUBMODULES = (
     "ops",
     "options",
     "public",
+    "pytorch",
     "reference",
     "relax",
     "relay",

@@ -5,6 +5,7 @@ from .api.sorting import argsort, sort, topk
 from .api.suppression import batched_nms, multiclass_nms, nms
 from .api.yolo import region, unletterbox, yolo_detect, yolov8_detect, yolox_detect
 from .compiler.targets import BuildError
+from .pytorch import offer_to_torch
 from .results import Detections, Proposals
 from .runtime import load
 
@@ -26,3 +27,5 @@ __all__ = [
     "yolov8_detect",
     "yolox_detect",
 ]
+
+offer_to_torch(globals()[name] for name in __all__)
