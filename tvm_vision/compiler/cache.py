@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 def load_or_build(variant: Variant, target: Target) -> Operator:
     """An entry appears by one rename, so it is whole or absent. One that was damaged later is built again."""
-    key = hashlib.sha256(f"{_toolchain()} {target} {variant}".encode()).hexdigest()
+    key = hashlib.sha256(f"{toolchain()} {target} {variant}".encode()).hexdigest()
     entry = cache_folder() / f"{variant.operator}-{key[:24]}"
     with contextlib.suppress(ManifestError):
         return load(entry)[variant.operator]
@@ -45,7 +45,7 @@ def load_or_build(variant: Variant, target: Target) -> Operator:
 
 
 @functools.cache
-def _toolchain() -> str:
+def toolchain() -> str:
     """A digest of everything but the variant and the target that decides what is built."""
     versions = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
     digest = hashlib.sha256(" ".join([platform.machine(), *versions]).encode())
