@@ -134,6 +134,20 @@ def test_a_model_that_torchvision_exported(rng, target):
     check(onnx.load_from_string(file.getvalue()), target, *cases)
 
 
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_k_from_a_static_shape(rng, target):
+    model = parse("""
+        topk (float[2, 30] x) => (float[2, 10] v, int64[2, 10] i) <int64 one = {1}, int64 three = {3}, int64[1] z = {0}>
+        {
+            shape = Shape(x)
+            length = Gather(shape, one)
+            third = Div(length, three)
+            k = Unsqueeze(third, z)
+            v, i = TopK(x, k)
+        }""")
+    check(model, target, [scores(rng, 2, 30)])
+
+
 def test_tvms_own_importer_is_left_as_it_was():
     model = parse("topk (float[9] x) => (float[2] v, int64[2] i) <int64[1] k = {2}> { v, i = TopK(x, k) }")
     before = onnx_frontend._get_convert_map(), onnx_frontend.from_onnx(model).script()

@@ -4,6 +4,7 @@ import math
 import os
 from typing import Any
 
+import numpy as np
 import onnx
 import tvm
 from tvm import relax, tirx
@@ -70,7 +71,11 @@ class _Importer(ONNXGraphImporter):
             return self._suppress(inputs, attrs)
         if name == "TopK":
             return self._topk(inputs, attrs)
-        return super()._convert_operator(name, inputs, attrs, opset)
+        result = super()._convert_operator(name, inputs, attrs, opset)
+        # TVM folds arithmetic on constants, but loses track of known sizes that pass through such operators as Range.
+        if isinstance(result, relax.ShapeExpr) and all(isinstance(size, tirx.IntImm) for size in result.values):
+            return relax.const(np.array([int(size) for size in result.values], "int64"), "int64")
+        return result
 
     def _suppress(self, inputs: list[Any], attrs: dict[str, Any]) -> relax.Expr:
         # With no score threshold every score passes, for which kernels take NaN.

@@ -75,8 +75,6 @@ class RelaxPlace(GraphPlace):
             return relax.const(value.value, dtype_of(value))
         if tvm.ir.is_prim_expr(value):
             return self.builder.emit_te(lambda scalar: te.compute((), lambda: scalar, "scalar"), value)
-        if isinstance(value, relax.ShapeExpr) and all(isinstance(size, tirx.IntImm) for size in value.values):
-            return relax.const([int(size) for size in value.values], "int64")
         return self.builder.emit(relax.op.shape_to_tensor(value))
 
     def single(self, value: Any, dtype: str) -> GraphArray:
