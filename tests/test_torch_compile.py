@@ -82,7 +82,10 @@ def test_numpy_constants_and_thresholds_may_change(rng):
     def decode(head, anchors, threshold):
         return tv.region(head, anchors, class_threshold=threshold)
 
-    compiled, (head,) = torch.compile(decode, backend="aot_eager", fullgraph=True), tensors(yolo_head(rng, 1, 3, 4, 5, 3))
+    compiled, (head,) = (
+        torch.compile(decode, backend="aot_eager", fullgraph=True),
+        tensors(yolo_head(rng, 1, 3, 4, 5, 3)),
+    )
     for threshold in (0.1, 0.2, 0.05):
         anchors = rng.random((3, 2))
         same(compiled(head, anchors, threshold), decode(head, anchors, threshold))

@@ -83,13 +83,13 @@ def _signature(variant: Variant) -> Signature:
 
 
 def _run(name: str, *packed: Any) -> list[torch.Tensor]:
-    arguments, options = unpack(*packed, torch.Tensor.numpy)
+    arguments, options = unpack(packed, torch.Tensor.numpy)
     return _listed(getattr(public, name)(*arguments, **options))
 
 
 def _describe(name: str, *packed: Any) -> list[torch.Tensor]:
     """The values in NumPy arguments are not known yet, and no shape depends on them."""
-    arguments, options = unpack(*packed, lambda t: np.ones([*map(int, t.shape)], str(t.dtype).removeprefix("torch.")))
+    arguments, options = unpack(packed, lambda t: np.ones([*map(int, t.shape)], str(t.dtype).removeprefix("torch.")))
     function, device = getattr(public, name), first_leaf([*arguments, *options.values()]).device
     try:
         return _listed(_ShapePlace(device, is_static=False).trace(function, arguments, options))

@@ -51,13 +51,9 @@ class Packed:
         return f"('record', {kind.__module__!r}, {kind.__name__!r}, {self.add(fields)})"
 
 
-def unpack(
-    tensors: Sequence[torch.Tensor],
-    integers: Sequence[int],
-    reals: Sequence[float],
-    layout: str,
-    to_numpy: Callable[[torch.Tensor], np.ndarray],
-) -> Any:
+def unpack(packed: Sequence[Any], to_numpy: Callable[[torch.Tensor], np.ndarray]) -> Any:
+    """The value that was added, from the arguments of the schema."""
+    tensors, integers, reals, layout = packed
     sources = {"tensor": iter(tensors), "integer": map(int, integers), "real": map(float, reals)}
 
     def build(kind: str, *parts: Any) -> Any:
