@@ -1,0 +1,88 @@
+"""A YOLO network and our post-processing as one Relax module."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+import tvm_vision
+from tvm_vision.compiler.targets import Cpu, Cuda, find_compiler, find_nvcc, run_tool
+
+from .onnx_file import OnnxFile
+from .yolo_family import identify
+
+_CUDA_COMPILER = "tvm_callback_cuda_compile"
+_RAW_HEAD_RANK = 5
+
+
+def detector_module(file: OnnxFile, target: tvm.target.Target) -> tvm.IRModule:
+    """`detect(input, image_wh, score_threshold, iou_threshold, max_output)` gives the fields of `Detections`.
+
+    `main` is the network alone. `output_shape()` gives the shape of its output, which tells the family.
+    """
+    width, height = file.input_wh
+    try:
+        network = tvm_vision.relax.from_onnx(file.model, target, {file.input_name: [1, 3, height, width]})
+    except (RuntimeError, AssertionError, LookupError, TypeError) as error:
+        raise ValueError(f"TVM cannot import this model: {error}") from error
+    shape = _output_shape(network["main"].ret_ty)
+    family, builder = identify(shape, file.input_wh), relax.BlockBuilder(network)
+    picture = relax.Var("input", network["main"].params[0].ty)
+    image_wh = relax.Var("image_wh", relax.TensorType([1, 2], "int32"))
+    kinds = {"score_threshold": "float32", "iou_threshold": "float32", "max_output": "int64"}
+    settings = {name: tirx.Var(name, dtype) for name, dtype in kinds.items()}
+    with builder.function("detect", [picture, image_wh, *settings.values()]):
+        with builder.dataflow():
+            outputs = builder.emit(network.get_global_var("main")(picture))
+            output = outputs[0] if isinstance(outputs.ty, relax.TupleType) else outputs
+            options = {"image_wh": image_wh, "letterbox": family.letterbox, **family.options, **settings}
+            detect = getattr(tvm_vision.relax, family.operator)
+            detections = builder.emit_output(detect(builder, output, file.input_wh, target=target, **options))
+        builder.emit_func_output(detections)
+    with builder.function("output_shape", []):
+        builder.emit_func_output(relax.ShapeExpr(shape))
+    return builder.get()
+
+
+def build(file: OnnxFile, target: Cpu | Cuda, library: Path) -> None:
+    settings = (
+        {"kind": "cuda", "arch": target.arch} if isinstance(target, Cuda) else {"kind": "llvm", "mcpu": target.model}
+    )
+    tvm_target = tvm.target.Target(settings)
+    module = detector_module(file, tvm_target)
+    with _our_nvcc(target) if isinstance(target, Cuda) else contextlib.nullcontext():
+        tvm.compile(module, tvm_target).export_library(str(library), cc=find_compiler())
+
+
+def _output_shape(kind: Any) -> list[int]:
+    """Some exports of YOLOv5 and v7 give the raw heads too, after the joined output."""
+    first, *others = kind.fields if isinstance(kind, relax.TupleType) else [kind]
+    if any(other.ndim != _RAW_HEAD_RANK for other in others):
+        raise ValueError(f"expected one output, with all the boxes, got {len(others) + 1}")
+    if not isinstance(first.shape, relax.ShapeExpr) or not all(isinstance(n, tirx.IntImm) for n in first.shape.values):
+        raise ValueError("expected an output of a fixed shape; export the model with a fixed size and without NMS")
+    return [int(size) for size in first.shape.values]
+
+
+@contextlib.contextmanager
+def _our_nvcc(target: Cuda) -> Iterator[None]:
+    """TVM's own way of compiling kernels needs NVRTC or a toolkit on the path, and the `cuda` extra is neither."""
+    nvcc, stock = find_nvcc(), tvm_ffi.get_global_func(_CUDA_COMPILER)
+
+    def compile_kernels(code: str) -> bytearray:
+        with tempfile.TemporaryDirectory() as folder:
+            source, binary = Path(folder, "kernels.cu"), Path(folder, "kernels.cubin")
+            source.write_text(code)
+            run_tool(nvcc, source, "-o", binary, "-cubin", "-w", f"-arch={target.arch}", f"-ccbin={find_compiler()}")
+            return bytearray(binary.read_bytes())
+
+    tvm_ffi.register_global_func(_CUDA_COMPILER, compile_kernels, override=True)
+    try:
+        yield
+    finally:
+        tvm_ffi.register_global_func(_CUDA_COMPILER, stock, override=True)
