@@ -1,5 +1,6 @@
 """What the CUDA and CPU schedules have in common: answering requests, and the hooks that lowering calls."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
@@ -21,11 +22,33 @@ class TargetSchedule(ABC):
     programs: ClassVar[Mapping[type, Callable[[Any, Any], Any]]]
     """For each type of request, the function that answers it, given the request and the schedule."""
 
+    settings: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict, kw_only=True, hash=False)
+    """Values from a tuning log, by the name of a config class and then of its field."""
     configs: tuple[Any, ...] = attrs.field(default=(), kw_only=True)
-    """Settings that replace the defaults, at most one of each class."""
+    _consulted: dict[Any, None] = attrs.field(factory=dict, kw_only=True, eq=False)
 
     def config(self, kind: type[Config]) -> Config:
-        return next((config for config in self.configs if isinstance(config, kind)), kind())
+        """A log can choose only among a class's `candidates`, which are all known to give the right result."""
+        self._consulted[kind] = None
+        values = {}
+        for field, logged in self.settings.get(kind.__name__, {}).items():
+            if known := [value for value in getattr(kind, "candidates", {}).get(field, ()) if _plain(value) == logged]:
+                values[field] = known[0]
+            else:
+                warnings.warn(
+                    f"a tuning log's {kind.__name__}.{field} = {logged!r} is unknown, and ignored", stacklevel=1
+                )
+        return next((config for config in self.configs if isinstance(config, kind)), kind(**values))
+
+    def changes(self) -> list[tuple[str, str, Any]]:
+        """After lowering, the class, field and value of each candidate that might have made a difference."""
+        return [
+            (kind.__name__, field, _plain(value))
+            for kind in self._consulted
+            for field, values in getattr(kind, "candidates", {}).items()
+            for value in values
+            if value != getattr(kind(), field)
+        ]
 
     def __call__(self, request: Request[Result]) -> Result:
         program = self.programs.get(type(request))
@@ -42,3 +65,10 @@ class TargetSchedule(ABC):
     @abstractmethod
     def finish(self, body: tirx.Stmt) -> tirx.Stmt:
         """Rewrites the scheduled body so that this target's compiler keeps the arithmetic as it was defined."""
+
+
+def _plain(value: Any) -> Any:
+    """A config's value as JSON has it."""
+    if attrs.has(type(value)):
+        value = attrs.astuple(value, recurse=False)
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value

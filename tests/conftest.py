@@ -19,10 +19,11 @@ _ONCE = ["cpu", "gpu" if HAS_GPU else "emulator-shuffled"]
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _cache(request):
+def _cache(request, tmp_path_factory):
     """Modules go to pytest's cache folder, so that tests leave the user's alone and a second run is quick."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", os.environ.get("TEST_MODULES") or str(request.config.cache.mkdir("modules")))
+        patch.setenv("TVM_VISION_TUNING_LOGS", str(tmp_path_factory.mktemp("tuning_logs")))
         yield
 
 
@@ -31,18 +32,22 @@ def _poisoned_memory(monkeypatch):
     """Results and scratch start out as garbage, so that whatever a kernel fails to write shows."""
 
     def poisoning(empty, fill):
-        def poisoned(place, shape, dtype):
-            array = empty(place, shape, dtype)
+        def poisoned(*kind):
+            array = empty(*kind)
             fill(array.reshape(-1))
             return array
 
         return poisoned
 
-    for place, fill in (
-        (places.NumPyPlace, lambda flat: flat.view("uint8").fill(0xA5)),
-        (places.TorchPlace, lambda flat: flat.numel() and flat.view(torch.uint8).fill_(0xA5)),
-    ):
-        monkeypatch.setattr(place, "empty", poisoning(place.empty, fill))
+    def poison_tensor(flat):
+        return flat.numel() and flat.view(torch.uint8).fill_(0xA5)
+
+    allocator = places.TorchPlace.allocator
+    monkeypatch.setattr(places.TorchPlace, "allocator", lambda *kind: poisoning(allocator(*kind), poison_tensor))
+    monkeypatch.setattr(places.TorchPlace, "empty", poisoning(places.TorchPlace.empty, poison_tensor))
+    monkeypatch.setattr(
+        places.NumPyPlace, "empty", poisoning(places.NumPyPlace.empty, lambda a: a.view("uint8").fill(0xA5))
+    )
 
 
 @pytest.fixture

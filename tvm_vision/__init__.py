@@ -26,6 +26,7 @@ _SUBMODULES = (
     "runtime",
     "schedules",
     "selfcheck",
+    "tuning",
 )
 
 

@@ -12,8 +12,10 @@ from tvm_vision.runtime.places import Array, place_of
 
 from . import checks
 from .call import call
+from .replay import replayed
 
 
+@replayed
 def proposal(
     cls_prob: Array,
     bbox_pred: Array,

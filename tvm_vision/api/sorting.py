@@ -7,8 +7,10 @@ from tvm_vision.runtime.places import Array, place_of
 
 from . import checks
 from .call import call
+from .replay import replayed
 
 
+@replayed
 def argsort(x: Array, axis: int = -1, *, descending: bool = False, index_dtype: str = "int64") -> Array:
     """The indices that sort `x` along an axis.
 
@@ -18,12 +20,14 @@ def argsort(x: Array, axis: int = -1, *, descending: bool = False, index_dtype: 
     return _sort("argsort", x, axis, None, descending, index_dtype)[0]
 
 
+@replayed
 def sort(x: Array, axis: int = -1, *, descending: bool = False, index_dtype: str = "int64") -> tuple[Array, Array]:
     """The sorted values of `x` and their indices, in the order of `argsort`."""
     values, indices = _sort("sort", x, axis, None, descending, index_dtype)
     return values, indices
 
 
+@replayed
 def topk(x: Array, k: int, axis: int = -1, *, largest: bool = True, index_dtype: str = "int64") -> tuple[Array, Array]:
     """The `k` largest or smallest values along an axis and their indices: the first `k` that `sort` would give."""
     values, indices = _sort("topk", x, axis, checks.integer("k", k), largest, index_dtype)

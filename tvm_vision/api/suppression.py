@@ -8,8 +8,10 @@ from tvm_vision.runtime.places import Array, place_of
 
 from . import checks
 from .call import call
+from .replay import replayed
 
 
+@replayed
 def nms(
     boxes: Array,
     scores: Array,
@@ -31,6 +33,7 @@ def nms(
     return _suppress(boxes, scores, (), iou_threshold, score_threshold, max_output, box_format, offset)
 
 
+@replayed
 def batched_nms(
     boxes: Array,
     scores: Array,
@@ -46,6 +49,7 @@ def batched_nms(
     return _suppress(boxes, scores, (idxs,), iou_threshold, score_threshold, max_output, box_format, offset)
 
 
+@replayed
 def multiclass_nms(
     boxes: Array,
     scores: Array,

@@ -9,9 +9,11 @@ from tvm_vision.runtime.signature import MAX_ELEMENTS
 
 from . import checks
 from .call import call
+from .replay import replayed
 from .suppression import selection
 
 
+@replayed
 def region(
     x: Array,
     anchors: Any,
@@ -48,6 +50,7 @@ def region(
     return rows
 
 
+@replayed
 def yolo_detect(
     heads: Sequence[Array],
     anchors: Sequence[Any],
@@ -113,6 +116,7 @@ def yolo_detect(
     return Detections(*fields)
 
 
+@replayed
 def yolox_detect(
     output: Array,
     input_wh: Sequence[int],
@@ -147,6 +151,7 @@ def yolox_detect(
     return Detections(*call(place, "yolox_detect", output, *scalars, **options))
 
 
+@replayed
 def yolov8_detect(
     output: Array,
     input_wh: Sequence[int],
@@ -173,6 +178,7 @@ def yolov8_detect(
     return Detections(*call(place, "yolov8_detect", output, *scalars, **options))
 
 
+@replayed
 def unletterbox(
     boxes: Array, input_wh: Sequence[int], image_wh: Any, *, clip: bool = True, letterbox: str = "darknet"
 ) -> Array:

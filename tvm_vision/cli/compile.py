@@ -12,6 +12,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="'all', or [NAME=]OPERATOR[:OPTION=VALUE,...], such as nms or half_sort=sort:dtype=float16",
     )
     parser.add_argument("--target", required=True, help="cuda:sm_90 or another architecture, cpu, or cpu:native")
+    parser.add_argument(
+        "--size", choices=("small", "medium", "large"), default="medium", help="the inputs to take tuned settings for"
+    )
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="adds to this folder")
 
 
@@ -20,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     from tvm_vision.compiler.targets import parse_target
 
     target, variants = parse_target(args.target), parse_variants(args.operators)
-    for name in export(variants, target, args.output):
+    for name in export(variants, target, args.output, args.size):
         print(f"compiled {name}", flush=True)
     print(f"wrote {args.output / 'manifest.json'} for {target}")
     return 0

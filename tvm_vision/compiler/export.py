@@ -14,6 +14,7 @@ from tvm_vision import runtime
 from tvm_vision.ops import DEFINITIONS
 from tvm_vision.options import CHOICES, NUMBERS
 from tvm_vision.runtime.manifest import FILE_NAME, Manifest
+from tvm_vision.tuning.choice import tuned
 
 from .build import build_entry
 from .lower import defaults
@@ -45,14 +46,16 @@ def parse_variants(words: Sequence[str]) -> dict[str, Variant]:
     return variants
 
 
-def export(variants: Mapping[str, Variant], target: Target, folder: Path) -> Iterator[str]:
+def export(variants: Mapping[str, Variant], target: Target, folder: Path, size: str = "medium") -> Iterator[str]:
     """Yields each name as it is compiled. The folder changes only once all have been, and keeps its other entries."""
     existing = Manifest.read(folder) if (folder / FILE_NAME).exists() else Manifest(str(target), {})
     if existing.target != str(target):
         raise ValueError(f"{folder} holds operators for {existing.target}: choose another folder for {target}")
     entries = dict(existing.entries)
     with tempfile.TemporaryDirectory() as staging, ThreadPoolExecutor(len(sched_getaffinity(0))) as pool:
-        built = pool.map(lambda name: build_entry(name, variants[name], target, Path(staging)), variants)
+        built = pool.map(
+            lambda name: build_entry(name, tuned(variants[name], str(target), size), target, Path(staging)), variants
+        )
         for name, entry in zip(variants, built, strict=True):
             entries[name] = entry
             yield name

@@ -40,7 +40,7 @@ def defaults(operator: str) -> dict[str, Any]:
 
 
 def lower(variant: Variant, schedule: TargetSchedule) -> Lowered:
-    inputs = Inputs()
+    inputs, schedule = Inputs(), attrs.evolve(schedule, settings=variant.settings)
     results = DEFINITIONS[variant.operator](inputs, schedule, **variant.options)
     returned, stages = set(results.values()), stages_behind(list(results.values()))
     temporaries = [t for t in stages if t not in returned and not is_inlined(t)]

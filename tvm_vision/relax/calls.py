@@ -18,6 +18,7 @@ from tvm_vision.compiler.targets import Cpu, Cuda
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.ops.expr import Expr, cast, dtype_of
 from tvm_vision.runtime.signature import MAX_ELEMENTS, SCRATCH_DTYPE, Parameter, Signature
+from tvm_vision.tuning.choice import tuned
 
 from .sizes import Sizes
 
@@ -72,7 +73,7 @@ def _kind_of(target: Target) -> Cpu | Cuda:
 @functools.cache
 def _lowered(variant: Variant, target: Cpu | Cuda) -> Lowered:
     """The function is marked so that TVM's graph passes neither schedule it nor fuse it."""
-    lowered = lower(variant, target.schedule())
+    lowered = lower(tuned(variant, str(target)), target.schedule())
     function = _guarded(lowered, variant.operator).without_attr("global_symbol")
     return Lowered(function.with_attrs({"tirx.is_scheduled": True, "op_pattern": _OPAQUE}), lowered.signature)
 

@@ -63,6 +63,11 @@ def is_capturing(stream: int) -> bool:
     return bool(status.value)
 
 
+def wait(stream: int) -> None:
+    """For a stream of the current context."""
+    _call("cuStreamSynchronize", c_void_p(stream))
+
+
 def upload(index: int, pointer: int, data: bytes, stream: int) -> None:
     """Copies to the device in stream order. A CUDA graph that records the copy reads `data` again at each replay."""
     with _context(index):
@@ -80,7 +85,7 @@ def download(index: int, pointer: int, size: int, stream: int) -> bytearray:
             c_size_t(size),
             c_void_p(stream),
         )
-        _call("cuStreamSynchronize", c_void_p(stream))
+        wait(stream)
     return data
 
 

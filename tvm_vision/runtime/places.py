@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -46,7 +47,7 @@ class Place(ABC):
         if self.gpu is None:
             return self.from_numpy(values)
         data, dtype, stream = values.tobytes(), _dtype_name(values.dtype), self.stream()
-        if driver.is_capturing(stream):
+        if self.is_capturing(stream):
             return self._upload(_recorded.setdefault(data, data), values.shape, dtype, stream)
         upload = self._cached_upload if len(data) <= _CACHED_CONSTANT_BYTES else self._upload
         return upload(data, values.shape, dtype, stream)
@@ -66,6 +67,9 @@ class Place(ABC):
 
     def stream(self) -> int:
         return 0
+
+    def is_capturing(self, stream: int) -> bool:
+        return driver.is_capturing(stream)
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         return array.reshape(shape)
@@ -148,6 +152,7 @@ class TorchPlace(Place):
             raise ValueError(f"expected a tensor on the CPU or a CUDA device, got one on {device}")
         super().__init__(device.index if device.type == "cuda" else None)
         self._torch, self._device = sys.modules["torch"], device
+        self._local = threading.local()
 
     def stream(self) -> int:
         # What `torch.cuda.current_stream` wraps, at a twentieth of the time.
@@ -155,6 +160,27 @@ class TorchPlace(Place):
 
     def empty(self, shape: Shape, dtype: str) -> Array:
         return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
+
+    def is_current(self) -> bool:
+        return self._torch._C._cuda_getDevice() == self.gpu
+
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
+        """`empty` for the current device, by the entry that PyTorch's own compiler uses, in a third of the time."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        allocate = getattr(self._torch._C._dynamo.guards, f"_empty_strided_{self._device.type}")
+        return functools.partial(allocate, shape, strides, getattr(self._torch, dtype))
+
+    def mailbox(self) -> Any:
+        """As a kernel's int32[1] result, a number in host memory that belongs to this thread."""
+        if not hasattr(self._local, "number"):
+            self._local.number = self._torch.zeros(1, dtype=self._torch.int32, device="cpu").pin_memory().numpy()
+            self._local.argument = describe(self._local.number.ctypes.data, (1,), "int32", self.gpu)
+        return self._local.argument
+
+    def read_mailbox(self) -> int:
+        """Waits for the GPU, which has to be the current one."""
+        driver.wait(self.stream())
+        return self._local.number.item()
 
     def from_numpy(self, values: Any) -> Array:
         return self._torch.tensor(values, device=self._device)

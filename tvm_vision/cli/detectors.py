@@ -1,0 +1,89 @@
+"""The detectors of `tvm-vision detect`, each as a function from an RGB picture to its detections."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tvm_vision as tv
+from tvm_vision.runtime.places import Place
+
+
+class Detection(NamedTuple):
+    box: list[float]
+    """x1, y1, x2, y2"""
+    score: float
+    label: str
+
+
+Detector = Callable[[np.ndarray], list[Detection]]
+
+
+def choose_detector(args: argparse.Namespace, place: Place) -> Detector:
+    if args.svm and not args.people:
+        raise ValueError("--svm goes with --people")
+    if args.model:
+        return _model(args.model, place, 0.25 if args.threshold is None else args.threshold)
+    if args.people:
+        svm = _read_svm(args.svm) if args.svm else _opencv("--people", "--svm").HOGDescriptor_getDefaultPeopleDetector()
+        return _windows(
+            lambda image: tv.hog_detect(image, svm.ravel(), hit_threshold=args.threshold or 0), "person", place
+        )
+    path = args.cascade or Path(
+        _opencv("--faces", "--cascade").data.haarcascades, "haarcascade_frontalface_default.xml"
+    )
+    cascade, neighbours = tv.Cascade.load(path), 3 if args.threshold is None else args.threshold
+    if not (neighbours >= 0 and neighbours % 1 == 0):
+        raise ValueError(f"--threshold: expected a whole number of neighbours, got {neighbours}")
+    label = path.stem.removeprefix("haarcascade_") if args.cascade else "face"
+    return _windows(lambda image: cascade.detect(image, min_neighbors=int(neighbours)), label, place)
+
+
+def _windows(scan: Callable[[Any], tuple[Any, Any]], label: str, place: Place) -> Detector:
+    def detect(picture: np.ndarray) -> list[Detection]:
+        boxes, scores = map(place.to_numpy, scan(place.from_numpy(picture[..., ::-1].copy())))
+        rows = zip(boxes.tolist(), scores.tolist(), strict=True)
+        found = [Detection([x, y, x + w, y + h], round(score, 5), label) for (x, y, w, h), score in rows]
+        return sorted(found, key=lambda detection: -detection.score)
+
+    return detect
+
+
+def _model(path: Path, place: Place, threshold: float) -> Detector:
+    from tvm_vision.detect.onnx_model import OnnxDetector
+
+    model = OnnxDetector(path, place.target)
+
+    def detect(picture: np.ndarray) -> list[Detection]:
+        rows = zip(*(field.tolist() for field in model(picture, threshold)), strict=True)
+        return [Detection([round(v, 3) for v in box], round(score, 5), label) for box, score, label in rows]
+
+    return detect
+
+
+def _opencv(flag: str, alternative: str) -> Any:
+    """Only for the models that it ships, which OpenCV 5 has dropped."""
+    try:
+        import cv2
+
+        cv2.HOGDescriptor_getDefaultPeopleDetector  # noqa: B018
+    except (ImportError, AttributeError):
+        command = "pip install 'opencv-python-headless<5'"
+        raise ValueError(f"{flag} takes its model from OpenCV 4: run `{command}`, or give {alternative}") from None
+    return cv2
+
+
+def _read_svm(path: Path) -> np.ndarray:
+    try:
+        if path.suffix.lower() == ".npy":
+            svm = np.load(path).astype("float32")
+        else:
+            svm = np.array(re.findall(r"[^\s,;\[\]]+", path.read_text("utf-8-sig")), "float32")
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path}: {error}") from error
+    if svm.size != (size := tv.HogParams().descriptor_size + 1) or not np.isfinite(svm).all():
+        raise ValueError(f"{path}: expected {size} finite numbers, got {np.isfinite(svm).sum()} of {svm.size}")
+    return svm

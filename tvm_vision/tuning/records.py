@@ -1,0 +1,74 @@
+"""Tuning logs: a file for each target, with a line of JSON for each measurement."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+from attrs.validators import deep_mapping, gt, in_, instance_of, lt, optional
+from filelock import FileLock
+
+from tvm_vision.compiler.variant import Settings
+
+FORMAT = 1
+SIZE_CLASSES = {"small": 1 << 17, "medium": 1 << 22, "large": math.inf}
+"""A call is in the first class whose bound is above the number of elements in its arguments."""
+
+_BLANK = re.compile(r"\s*")
+
+
+@attrs.frozen(kw_only=True)
+class Record:
+    operator: str = attrs.field(validator=instance_of(str))
+    size: str = attrs.field(validator=in_(tuple(SIZE_CLASSES)))
+    workload: str = attrs.field(validator=instance_of(str))
+    config: Settings = attrs.field(validator=deep_mapping(instance_of(str), instance_of(dict), instance_of(dict)))
+    us: float | None = attrs.field(validator=optional([instance_of((int, float)), gt(0), lt(math.inf)]))
+    """The time of one call, or None if the candidate failed."""
+    error: str | None = attrs.field(default=None, validator=optional(instance_of(str)))
+    device: str = attrs.field(validator=instance_of(str))
+    tvm: str = attrs.field(validator=instance_of(str))
+
+
+def size_class(elements: int) -> str:
+    return next(name for name, bound in SIZE_CLASSES.items() if elements < bound)
+
+
+def log_path(folder: Path, target: str) -> Path:
+    return folder / f"{target.replace(':', '-')}.jsonl"
+
+
+def read(path: Path) -> list[Record]:
+    """A log that does not exist is empty. A `ValueError` names the line that is wrong."""
+    try:
+        return list(_records(path.read_text("utf-8-sig"))) if path.exists() else []
+    except ValueError as error:
+        raise ValueError(f"cannot read the tuning log {path}: {error}") from error
+
+
+def append(path: Path, record: Record) -> None:
+    """In one write, so that an interruption leaves the record whole or absent."""
+    fields = attrs.asdict(record, filter=lambda field, value: field.name != "error" or value is not None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")), path.open("ab", buffering=0) as log:
+        log.write(json.dumps({"format": FORMAT, **fields}).encode() + b"\n")
+
+
+def _records(text: str) -> Iterator[Record]:
+    decoder, end = json.JSONDecoder(), 0
+    while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            fields, end = decoder.raw_decode(text, start)
+            yield _record(**fields)
+        except (TypeError, ValueError, RecursionError) as error:
+            line = text.count("\n", 0, start) + 1
+            raise ValueError(f"line {line}: {error.args[0]}") from error
+
+
+def _record(format: Any = None, **fields: Any) -> Record:
+    if format != FORMAT:
+        raise ValueError(f"the record has format {format!r}, and this release reads format {FORMAT}")
+    return Record(**fields)
