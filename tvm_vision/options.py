@@ -16,3 +16,8 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "result": ("indices", "rows", "ranked"),
     "score_mode": ("product", "class", "objectness"),
 }
+
+
+def compute_type(*dtypes: str) -> str:
+    """The type that floats of these types are computed in."""
+    return "float64" if "float64" in dtypes else "float32"

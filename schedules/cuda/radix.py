@@ -18,7 +18,6 @@ from .threads import (
     bit_length,
     bits_below,
     count_bits,
-    opaque_and,
     sync_warp,
     warp_reduce,
 )
@@ -138,9 +137,9 @@ class Tile:
         block = self.block
         alike = ir.variable(last_key("uint32"))
         for position in ir.unroll(DIGIT_BITS):
-            is_set = ir.let(opaque_and(digit, 1 << position) != 0)
-            votes = ballot(is_set)
-            alike.value &= select(is_set, votes, ~votes)
+            # With the bit in the sign this takes four instructions. Testing it with a mask takes six.
+            signed = ir.let(cast(cast(digit, "uint32") << cast(31 - position, "uint32"), "int32"))
+            alike.value &= ~(ballot(signed < 0) ^ cast(signed >> 31, "uint32"))
         earlier = ir.let(self._counts[block.warp, digit])
         ahead = ir.let(count_bits(alike.value & bits_below(block.lane)))
         sync_warp()

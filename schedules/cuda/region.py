@@ -12,6 +12,7 @@ import attrs
 from tvm import te, tirx
 
 from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, select
+from tvm_vision.ops.keys import last_key
 from tvm_vision.ops.region import FIRST_CLASS, OBJECTNESS, Region, softmax
 
 from .. import ir
@@ -85,15 +86,17 @@ def _flat(request: Region, rows: ir.Array, config: RegionConfig) -> None:
                 heads[box, OBJECTNESS] = tirx.sigmoid(objectness)
         block.sync()
         # A multiplication stands in for the division, and is exact for offsets within a block.
-        inverse = ir.let(cast((1 << 30) // channels + 1, "uint64"))
+        inverse = ir.let(last_key("uint32") // cast(channels, "uint32") + cast(1, "uint32"))
         for i in ir.unroll(items):
-            offset = i * threads + block.thread
-            with ir.when(offset < size):
-                box = ir.let(cast(cast(offset, "uint64") * inverse >> 30, "int32"))
-                channel = ir.let(offset - box * channels)
-                head = ir.let(heads[box, tirx.min(channel, OBJECTNESS)])
-                score = request.class_score(head, ir.let(tirx.sigmoid(logits[i])))
-                rows[0, 0, start + offset] = select(channel < FIRST_CLASS, head, score)
+            offset = ir.let(tirx.min(i * threads + block.thread, size - 1))
+            box = ir.let(cast(cast(cast(offset, "uint32"), "uint64") * cast(inverse, "uint64") >> 32, "int32"))
+            channel = ir.let(offset - box * channels)
+            head = ir.let(heads[box, tirx.min(channel, OBJECTNESS)])
+            score = ir.let(request.class_score(head, ir.let(tirx.sigmoid(logits[i]))))
+            logits[i] = select(channel < FIRST_CLASS, head, score)
+        for i in ir.unroll(items):
+            with ir.when(i * threads + block.thread < size):
+                rows[0, 0, start + i * threads + block.thread] = logits[i]
 
 
 def _direct(request: Region, rows: ir.Array, boxes: int, warps: int) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm import te, tirx
-from tvm.backend.cuda.op import cuda_func_call
 from tvm.script.ir_builder import tirx as T
 
 from tvm_vision.ops.expr import Expr, as_expr, bits_of, cast, dtype_of, select
@@ -161,12 +160,6 @@ def bits_below(position: Expr) -> Expr:
 
 def has_bit(bits: Expr, position: Expr) -> Expr:
     return as_expr((bits & bit(position)) != 0)
-
-
-def opaque_and(a: Expr, b: Expr) -> Expr:
-    """`a & b`, hidden from the optimiser. ptxas then turns eight bits into predicates with one instruction, not 32."""
-    source = '__device__ inline int opaque_and(int a, int b) { asm("and.b32 %0,%0,%1;" : "+r"(a) : "r"(b)); return a; }'
-    return ir.let(cuda_func_call("opaque_and", a, b, source_code=source + "\n", return_type="int32"))
 
 
 def count_bits(bits: Expr) -> Expr:

@@ -30,7 +30,6 @@ class EmulatedCuda(Cuda):
         kernels, host = self.source(function)
         kernels = kernels[kernels.index("#define ushort") :].split("#endif", 1)[1]
         kernels = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* \1 = emulator::current->shared;", kernels)
-        kernels = re.sub(r'asm\("and.b32 .*"r"\(b\)\);', "a &= b;", kernels)
         # NumPy arrays stand in for device memory.
         host = re.sub(r"#include .*", "", host).replace("kDLCUDA", "kDLCPU")
         host = re.sub(r"\.device\.device_type\)? == 2\b", lambda match: match[0][:-1] + "1", host)

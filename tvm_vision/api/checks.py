@@ -11,6 +11,7 @@ from tvm_vision.options import CHOICES
 from tvm_vision.options import FLOATS as FLOATS
 from tvm_vision.options import INTEGERS as INTEGERS
 from tvm_vision.options import NUMBERS as NUMBERS
+from tvm_vision.options import compute_type as compute_type
 from tvm_vision.runtime.places import Array, Place
 from tvm_vision.runtime.signature import MAX_ELEMENTS
 
@@ -115,10 +116,6 @@ def size_pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise TypeError(f"{name}: expected (width, height), got {value!r}") from None
     return integer(name, width, least), integer(name, height, least)
-
-
-def compute_type(*dtypes: str) -> str:
-    return "float64" if "float64" in dtypes else "float32"
 
 
 def dtype_choice(name: str, value: Any, allowed: Sequence[str] = ()) -> str:

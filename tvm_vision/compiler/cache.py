@@ -16,7 +16,7 @@ from tvm_vision.runtime import ManifestError, Operator, load
 from .targets import Target
 from .variant import Variant
 
-_SOURCES = ("ops", "schedules", "compiler", "runtime")
+_SOURCES = ("options.py", "ops/*.py", "schedules/**/*.py", "compiler/*.py", "compiler/*.c", "runtime/signature.py")
 
 
 def cache_folder() -> Path:
@@ -49,8 +49,7 @@ def toolchain() -> str:
     """A digest of everything but the variant and the target that decides what is built."""
     versions = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
     digest = hashlib.sha256(" ".join([platform.machine(), *versions]).encode())
-    for folder in _SOURCES:
-        for path in sorted((Path(__file__).parents[1] / folder).rglob("*")):
-            if path.suffix in (".py", ".c"):
-                digest.update(path.read_bytes())
+    for pattern in _SOURCES:
+        for path in sorted(Path(__file__).parents[1].glob(pattern)):
+            digest.update(path.read_bytes())
     return digest.hexdigest()

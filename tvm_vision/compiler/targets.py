@@ -18,6 +18,17 @@ if TYPE_CHECKING:
     from tvm_vision.schedules.base import TargetSchedule
 
 
+_IDLE_PASSES = (
+    "s_tir.InjectPermutedLayout",
+    "s_tir.InjectVirtualThread",
+    "s_tir.InsertHoistIfThenElse",
+    "s_tir.RenormalizeSplitPattern",
+    "s_tir.StmtSimplify",
+    "tirx.RemoveNoOp",
+)
+"""These take two thirds of TVM's time on a CUDA program, and leave nvcc with the same work."""
+
+
 class BuildError(RuntimeError):
     """A tool that building needs is missing, or has failed."""
 
@@ -45,7 +56,8 @@ class Cuda:
         """The CUDA C++ of the kernels, and of the host function that launches them."""
         import tvm
 
-        module = tvm.tirx.build(function, tvm.target.Target({"kind": "cuda", "arch": self.arch}, host="cuda_host"))
+        with tvm.transform.PassContext(disabled_pass=_IDLE_PASSES):
+            module = tvm.tirx.build(function, tvm.target.Target({"kind": "cuda", "arch": self.arch}, host="cuda_host"))
         return module.imports[0].inspect_source("cuda"), module.inspect_source()
 
     def build(self, function: Any, library: Path) -> Path:

@@ -11,6 +11,8 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, te, tirx
 
+from tvm_vision.options import compute_type as compute_type
+
 Expr = Any
 """A TVM scalar expression, or a Python number standing for one."""
 
@@ -78,8 +80,3 @@ def unravel(number: Expr, shape: Sequence[Expr]) -> list[Expr]:
 
 def substitute(node: Any, values: Mapping[tirx.Var, Expr]) -> Any:
     return tvm_ffi.structural_map(node, (ir.Var, lambda var: values.get(var, var)))
-
-
-def compute_type(*dtypes: str) -> str:
-    """The type that floats of these types are computed in."""
-    return "float64" if "float64" in dtypes else "float32"

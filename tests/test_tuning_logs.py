@@ -1,0 +1,131 @@
+"""Reading tuning logs, and the settings that builds take from them."""
+
+import re
+
+import attrs
+import numpy as np
+import pytest
+
+import tvm_vision as tv
+from tests.backends import Backend
+from tests.mutations import mutations, resavings
+from tvm_vision.api import call
+from tvm_vision.compiler.lower import lower
+from tvm_vision.compiler.targets import Cuda, parse_target
+from tvm_vision.compiler.variant import Variant
+from tvm_vision.selfcheck.samples import SAMPLES
+from tvm_vision.tuning import choice, records
+from tvm_vision.tuning.records import Record
+
+FORMAT_1 = (
+    '{"format": 1, "operator": "nms", "size": "small", "workload": "nms 1000", "config": {}, "us": 30.5, '
+    '"device": "a card", "tvm": "0.27.0.post1"}\n'
+    '{"format": 1, "operator": "nms", "size": "small", "workload": "nms 1000", '
+    '"config": {"SuppressConfig": {"parts": 4}}, "us": null, "error": "TimeoutError", "device": "a card", "tvm": "0"}\n'
+)
+
+
+def record(parts, us, workload="a", **fields):
+    config = {"SuppressConfig": {"parts": parts}} if parts else {}
+    usual = {"operator": "nms", "size": "small", "device": "a card", "tvm": "0"}
+    return Record(**usual | fields, workload=workload, config=config, us=us)
+
+
+@pytest.fixture
+def log(tmp_path):
+    path = tmp_path / "cuda-sm_90.jsonl"
+    path.write_text(FORMAT_1)
+    return path
+
+
+def test_format_1_opens_whole_however_it_was_saved(log):
+    expected = [record(None, 30.5, "nms 1000", tvm="0.27.0.post1"), record(4, None, "nms 1000", error="TimeoutError")]
+    for data in [FORMAT_1.encode(), *resavings(FORMAT_1)]:
+        log.write_bytes(data)
+        records.append(log, record(1, 2.0))
+        assert records.read(log) == [*expected, record(1, 2.0)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "line 1: the record has format 2"),
+        ('"us": null', '"us": -3', "line 2: 'us' must be > 0"),
+        ('"0"}', '"0', "line 2: "),
+    ],
+)
+def test_a_bad_line_is_named(log, old, new, message):
+    log.write_text(FORMAT_1.replace(old, new))
+    with pytest.raises(ValueError, match=re.escape(f"{log}: {message}")):
+        records.read(log)
+
+
+def test_a_damaged_log_is_refused_or_harmless(log, rng):
+    outcomes = set()
+    for data in mutations(FORMAT_1, rng, 2000):
+        log.write_bytes(data)
+        try:
+            outcomes.add(type(choice.best(records.read(log))))
+        except ValueError as error:
+            outcomes.add(str(log) in str(error))
+    assert outcomes == {dict, True}
+
+
+@pytest.mark.parametrize(
+    ("others", "parts"),
+    [
+        ([record(4, 5), record(4, 11, "b"), record(1, 9), record(1, 9, "b")], 4),
+        ([record(4, 5), record(4, None, "b"), record(1, 9), record(1, 9, "b")], 1),
+        ([record(4, 5)], None),
+        ([record(4, 9.9), record(4, 9.9, "b")], None),
+        ([record(4, 5), record(4, 5, "b"), record(None, 1, device="a newer card")], None),
+    ],
+    ids=["the best mean", "not one that failed", "not one half measured", "not noise", "one device"],
+)
+def test_which_record_wins(others, parts):
+    assert choice.best([record(None, 10), record(None, 10, "b"), *others]) == record(parts, 1).config
+
+
+def test_the_users_logs_come_first_where_they_have_something(monkeypatch, tmp_path):
+    monkeypatch.setattr(choice, "SHIPPED_LOGS", tmp_path / "shipped")
+    monkeypatch.setenv("TVM_VISION_TUNING_LOGS", str(tmp_path / "own"))
+    for folder, parts, size in [("shipped", 1, "small"), ("shipped", 1, "medium"), ("own", 4, "small")]:
+        for entry in (record(None, 9, size=size), record(parts, 5, size=size)):
+            records.append(tmp_path / folder / "cuda-sm_90.jsonl", entry)
+    chosen = [choice.tuned(Variant("nms"), "cuda:sm_90", size).settings for size in records.SIZE_CLASSES]
+    assert chosen == [record(4, 1).config, record(1, 1).config, {}]
+    assert choice.tuned(Variant("nms"), "cuda:sm_80", "small").settings == {}
+
+
+def test_a_setting_that_is_no_candidate_is_ignored():
+    default = lower(Variant("nms"), Cuda("sm_90").schedule())
+    with pytest.warns(UserWarning, match="SuppressConfig.parts = 3 is unknown"):
+        found = lower(Variant("nms", settings=record(3, 1).config), Cuda("sm_90").schedule())
+    assert found.function.script() == default.function.script()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("path", sorted(choice.SHIPPED_LOGS.glob("*.jsonl")), ids=lambda path: path.name)
+def test_shipped_logs_name_real_settings(path):
+    target, found = parse_target(path.stem.replace("-", ":", 1)), records.read(path)
+    assert found
+    for operator, size in {(entry.operator, entry.size) for entry in found}:
+        variant = choice.tuned(Variant(operator), str(target), size)
+        assert not variant.settings or lower(variant, target.schedule())
+
+
+@pytest.mark.parametrize("end", [0, -1], ids=["first", "last"])
+@pytest.mark.parametrize("operator", ["proposal", "multiclass_nms"])
+def test_candidates_give_the_right_result(emulate, monkeypatch, operator, end):
+    schedule, settings = Cuda("sm_90").schedule(), {}
+    lower(Variant(operator), schedule)
+    for kind, field, value in schedule.changes()[:: end or 1]:
+        settings.setdefault(kind, {}).setdefault(field, value)
+    emulate("shuffled")
+    monkeypatch.setattr(call, "tuned", lambda variant, *_: attrs.evolve(variant, settings=settings))
+    monkeypatch.setattr(call, "_for_size", call._for_size.__wrapped__)
+    arguments, options, tolerance = SAMPLES[operator](np.random.default_rng(0))
+    Backend("emulator").check(operator, *arguments, tolerance=tolerance, **options)
+    if operator == "proposal":
+        arguments = [np.concatenate([array] * 7) for array in arguments]
+        assert tv.proposal(*arguments).count.tolist() == tv.reference.proposal(*arguments).count.tolist()
