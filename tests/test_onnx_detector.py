@@ -34,7 +34,7 @@ def test_yolox_nano(outside_data, target):
     padded = np.full((416, 416, 3), 114, "float32")
     padded[:312] = cv2.resize(bgr, (416, 312))
     arrays = padded.transpose(2, 0, 1)[None].copy(), saved["image_wh"][None].astype("int32")
-    results = detector._machine["detect"](*(tvm.runtime.tensor(a, detector._device) for a in arrays), *thresholds, 50)
+    results = detector.machine["detect"](*(tvm.runtime.tensor(a, detector.device) for a in arrays), *thresholds, 50)
     boxes, scores, classes, _, count = (result.numpy()[0] for result in results)
     assert classes[:count].tolist() == expected[:, 5].tolist()
     np.testing.assert_allclose(boxes[:count], expected[:, :4], atol=0.1, rtol=0)

@@ -197,8 +197,9 @@ def test_the_pass_keeps_a_graphs_results(body, target):
 def test_the_pass_makes_nms_build_for_cuda(tmp_path):
     module = stock(all_class_calls)[0]
     (tmp_path / "graph.cu").write_text(cuda_source(tvm.compile(tv.relax.UseVisionOps(CUDA)(module), CUDA)))
-    run_tool(find_nvcc(), "-ptx", "-arch=sm_90", f"-ccbin={find_compiler()}", tmp_path / "graph.cu", "-odir", tmp_path)
-    assert ".entry vision_all_class_nms" in (tmp_path / "graph.ptx").read_text()
+    source, binary = tmp_path / "graph.cu", tmp_path / "graph.cubin"
+    run_tool(find_nvcc(), "-cubin", "-arch=sm_90", f"-ccbin={find_compiler()}", source, "-o", binary)
+    assert b"vision_all_class_nms_kernel" in binary.read_bytes()
 
 
 def test_the_cuda_schedules_of_the_table_operators(emulate):

@@ -49,12 +49,12 @@ class OnnxDetector:
             raise BuildError("reading an ONNX model needs the onnx extra: pip install onnx") from error
         try:
             file = OnnxFile.read(Path(path))
-            self._device = tvm.cuda() if is_gpu else tvm.cpu()
-            self._machine = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(_built(file, chosen))), self._device)
+            self.device = tvm.cuda() if is_gpu else tvm.cpu()
+            self.machine = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(_built(file, chosen))), self.device)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
         self._tensor, self._dtype, self.input_wh = tvm.runtime.tensor, file.dtype, file.input_wh
-        self.family = identify(self._machine["output_shape"](), self.input_wh)
+        self.family = identify(self.machine["output_shape"](), self.input_wh)
         self.names = np.array([file.names.get(number, str(number)) for number in range(self.family.classes)])
 
     def __call__(
@@ -68,10 +68,14 @@ class OnnxDetector:
         max_output = checks.integer("max_output", max_output)
         if not picture.size:
             return Found(np.empty((0, 4), "float32"), np.empty(0, "float32"), self.names[:0])
-        arrays = self.family.prepare(picture, self.input_wh, self._dtype), np.array([picture.shape[1::-1]], "int32")
-        results = self._machine["detect"](*(self._tensor(a, self._device) for a in arrays), *thresholds, max_output)
+        results = self.machine["detect"](*self.inputs(picture), *thresholds, max_output)
         boxes, scores, classes, _, count = (result.numpy()[0] for result in results)
         return Found(boxes[:count], scores[:count], self.names[classes[:count]])
+
+    def inputs(self, picture: np.ndarray) -> list[Any]:
+        """The tensors that the module takes for a picture: its letterboxed pixels, and its size."""
+        arrays = self.family.prepare(picture, self.input_wh, self._dtype), np.array([picture.shape[1::-1]], "int32")
+        return [self._tensor(array, self.device) for array in arrays]
 
 
 def _built(file: Any, target: Any) -> Path:
