@@ -39,6 +39,6 @@ def pyramid(request: Pyramid, schedule: "CpuSchedule") -> te.Tensor:
                     row = request.row_tap(level, y, ir.let)
                     for i in ir.loop(count):
                         column = Tap(*(ir.let(kept[i]) for kept in taps))
-                        for channel in ir.unroll(request.channels):
+                        for channel in range(request.channels):
                             atlas[y, left + i, channel] = request.pixel(row, column, channel)
     return atlas.tensor
