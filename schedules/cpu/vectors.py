@@ -1,0 +1,37 @@
+"""Loops that become vector instructions.
+
+LLVM will not vectorise a loop with a float product in it, because of the fence that keeps the product unfused.
+"""
+
+from collections.abc import Iterator
+
+from tvm import tirx
+from tvm.script.ir_builder import tirx as T
+
+from tvm_vision.ops.definition import Let
+from tvm_vision.ops.expr import Expr, dtype_of
+
+from .. import ir
+
+
+def lanes(count: int) -> Iterator[Expr]:
+    """A loop whose iterations are the lanes of one vector. Its body has nothing but stores."""
+    with T.vectorized(0, count) as lane:
+        yield lane
+
+
+def lanes_with_let(count: int) -> Iterator[tuple[Expr, Let]]:
+    """As `lanes`, with a stand-in for `ir.let` that keeps a number for each lane."""
+    buffers = []
+
+    def let(value: Expr) -> Expr:
+        buffers.append(tirx.decl_buffer([count], dtype_of(value), "vector", scope="local", layout=None))
+        vector = ir.Array(buffers[-1], (count,))
+        vector[lane] = value
+        return vector[lane]
+
+    with ir.aside() as loop, T.vectorized(0, count) as lane:
+        yield lane, let
+    for buffer in buffers:
+        ir.include(tirx.AllocBuffer(buffer))
+    ir.include(loop.get())

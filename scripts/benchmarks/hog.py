@@ -1,0 +1,79 @@
+"""The people detector's geometry on a 1080p picture, with random weights.
+
+At one scale the result is every window's score. Over the pyramid it is the few hundred best windows, which takes all
+the scores too, and then a trip to the host. The peer stops at the scores, and leaves them on the GPU.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import tvm_vision as tv
+from tvm_vision.reference.pyramid import resize
+from tvm_vision.selfcheck.compare import assert_same
+from tvm_vision.selfcheck.samples import linear_svm, picture
+
+from .workload import Workload, on_gpu, on_host, require, seeded
+
+_WIDTH, _HEIGHT, _HITS = 1920, 1080, 200
+_CHANNELS = {"gray": (), "BGRA": (4,)}
+_CHECKED_LEVELS = (9, 26, 43)
+
+
+def _inputs(colour: str) -> tuple[torch.Tensor, ...]:
+    return on_gpu(picture(seeded(), _WIDTH, _HEIGHT, *_CHANNELS[colour]), linear_svm(seeded()))
+
+
+def _adopt(image: torch.Tensor, weights: torch.Tensor, bias: float, _: Any) -> tuple[torch.Tensor, ...]:
+    """The peer's weights are in rows order."""
+    return image, torch.cat([weights.transpose(0, 1).flatten(), weights.new_tensor([bias])])
+
+
+def _with_threshold(image: torch.Tensor, svm: torch.Tensor) -> tuple[Any, ...]:
+    """Adds a threshold that about `_HITS` windows pass, and that no score is close to."""
+    scores = tv.hog_detect(image, svm, hit_threshold=-np.inf, group_threshold=0)[1].topk(_HITS + 20).values[_HITS:]
+    widest = int(scores.diff().argmin())
+    return image, svm, float(scores[widest : widest + 2].mean())
+
+
+def _detect(image: Any, svm: Any, threshold: float, group_threshold: int) -> tuple[Any, Any]:
+    return tv.hog_detect(image, svm, hit_threshold=threshold, group_threshold=group_threshold)
+
+
+def _check_scores(result: torch.Tensor, *inputs: torch.Tensor) -> None:
+    assert_same(*on_host(result), tv.reference.hog_scores(*on_host(*inputs)), 1e-5)
+
+
+def _check_detections(result: Any, image: Any, svm: Any, threshold: float, group_threshold: int) -> None:
+    """The reference would take a minute, so it checks some levels, and the CPU schedule checks them all."""
+    image, svm = on_host(image, svm)
+    assert_same(on_host(*result), _detect(image, svm, threshold, group_threshold), 1e-5)
+    for level in () if group_threshold else _CHECKED_LEVELS:
+        scores = tv.reference.hog_scores(
+            resize(image, (round(_WIDTH / 1.05**level), round(_HEIGHT / 1.05**level))), svm
+        )
+        is_found = np.isclose(scores[scores >= threshold, None], *on_host(result[1]), rtol=0, atol=1e-5).any(1)
+        require(is_found.all(), f"a hit of level {level} is missing")
+
+
+def _pyramid(colour: str, group_threshold: int) -> Workload:
+    case = f"hog 1080p {colour}, 44 levels"
+    return Workload(
+        case + ", grouped" * bool(group_threshold),
+        lambda: _with_threshold(*_inputs(colour)),
+        partial(_detect, group_threshold=group_threshold),
+        partial(_check_detections, group_threshold=group_threshold),
+        case=case,
+        adopt=lambda *inputs: _with_threshold(*_adopt(*inputs)),
+    )
+
+
+WORKLOADS = [
+    *(
+        Workload(f"hog 1080p {colour}, one scale", partial(_inputs, colour), tv.hog_scores, _check_scores, adopt=_adopt)
+        for colour in _CHANNELS
+    ),
+    *(_pyramid(colour, group_threshold) for group_threshold in (0, 2) for colour in _CHANNELS),
+]

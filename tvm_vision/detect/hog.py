@@ -1,0 +1,46 @@
+"""The scales that a HOG detector scans, and the boxes of its hits, as in OpenCV's detectMultiScale."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .atlas import Atlas, Size, pack
+
+_MARGIN = 1
+"""Around a padded level, for the gradients at its edge."""
+
+
+class Scan(NamedTuple):
+    atlas: Atlas
+    scales: np.ndarray
+    """float64 [L]: how many of the picture's pixels one of each level's stands for."""
+    window: Size
+
+    def boxes(self, hits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Boxes (x, y, w, h) and scores, by level, row and column, from the operator's records in any order."""
+        hits = hits[np.lexsort((hits[:, 1], hits[:, 2], hits[:, 0]))]
+        windows = np.empty((len(hits), 4))
+        windows[:, :2], windows[:, 2:] = hits[:, 1:3], self.window
+        return np.rint(windows * self.scales[hits[:, :1]]).astype("int32"), hits[:, 3].copy().view("float32")
+
+
+@functools.lru_cache(maxsize=64)
+def plan_scan(
+    size: Size, window: Size, win_stride: Size, block_stride: Size, padding: Size, scale: float, nlevels: int
+) -> Scan | None:
+    """None if not even the padded picture holds a window."""
+    steps = map(math.gcd, win_stride, block_stride)
+    pad_x, pad_y = (-(-pad // step) * step for pad, step in zip(padding, steps, strict=True))
+    if 0 in size or size[0] + 2 * pad_x < window[0] or size[1] + 2 * pad_y < window[1]:
+        return None
+    scales, sizes = [1.0], [size]
+    while scale > 1 and len(scales) < nlevels:
+        factor = scales[-1] * scale
+        width, height = round(size[0] / factor), round(size[1] / factor)
+        if width < window[0] or height < window[1]:
+            break
+        scales.append(factor)
+        sizes.append((width, height))
+    return Scan(pack(sizes, (pad_x + _MARGIN, pad_y + _MARGIN), win_stride), np.array(scales), window)

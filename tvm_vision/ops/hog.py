@@ -1,0 +1,181 @@
+"""Histograms of oriented gradients: descriptors, their scores under a linear SVM, and the hits in a pyramid.
+
+Windows overlap, so each operator first computes every block once. A descriptor is then a gather from those, and the
+scores are a convolution over them.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+import attrs
+from tvm import te, tirx
+
+from .definition import Definition, Inputs, Request, Results, Schedule
+from .expr import Expr, cast, select
+from .hog_blocks import Blocks
+from .hog_geometry import Geometry
+from .pyramid import Level, Pyramid
+
+ATLAS_MARGIN = 1
+"""A level's border in the atlas is this much wider than its padding, for the gradients at the edge."""
+
+
+@attrs.frozen(eq=False)
+class _Windows(Request[te.Tensor]):
+    source: Blocks
+    blocks: te.Tensor
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.source.geometry
+
+    @property
+    def grid(self) -> tuple[Expr, Expr, Expr]:
+        """The number of images, and of rows and columns of windows in each."""
+        (batch, height, width, _), margins = self.source.image.shape, 2 * self.source.margin
+        return batch, self.geometry.y.windows_in(height - margins), self.geometry.x.windows_in(width - margins)
+
+
+@attrs.frozen(eq=False)
+class Descriptors(_Windows):
+    """float32 [B, windows, D]"""
+
+    order: str
+
+    @property
+    def shape(self) -> tuple[Expr, Expr, int]:
+        batch, rows, columns = self.grid
+        return batch, rows * columns, self.geometry.descriptor_length
+
+    def value(self, b: Expr, row: Expr, column: Expr, block: Expr, k: Expr) -> Expr:
+        """Value `k` of a window's block, which is numbered as in the descriptor."""
+        x, y = self.geometry.x, self.geometry.y
+        i, j = (
+            (block // y.blocks, block % y.blocks) if self.order == "columns" else (block % x.blocks, block // x.blocks)
+        )
+        return self.blocks[self.source.index(b, y.place(row, j), x.place(column, i), k)]
+
+
+@attrs.frozen(eq=False)
+class Scores(_Windows):
+    """float32 [B, rows, columns]: the bias, plus each value of the window times its weight. The blocks are planar."""
+
+    svm: te.Tensor
+
+    @property
+    def bias(self) -> Expr:
+        return cast(self.svm[self.geometry.descriptor_length], "float32")
+
+    def weight(self, i: Expr, j: Expr, k: Expr) -> Expr:
+        """For value `k` of the block that is `i` across and `j` down."""
+        return cast(self.svm[(i * self.geometry.y.blocks + j) * self.geometry.block_length + k], "float32")
+
+
+@attrs.frozen(eq=False)
+class Hits(Request[te.Tensor]):
+    """The windows of an atlas that lie within one padded level, and score at least the threshold.
+
+    The result is int32 [1, 1 + windows, 4]. It begins with the number of hits, in a row of its own so that one copy
+    brings it and the hits to the host. A `record` for each follows, in no fixed order, and the rest is not written.
+    """
+
+    scores: te.Tensor
+    pyramid: Pyramid
+    geometry: Geometry
+    threshold: Expr
+
+    @property
+    def shape(self) -> tuple[int, Expr, int]:
+        return 1, 1 + self.scores.shape[1] * self.scores.shape[2], 4
+
+    def passes(self, row: Expr, column: Expr) -> Expr:
+        return self.scores[0, row, column] >= self.threshold
+
+    def lies_in(self, level: Level, row: Expr, column: Expr) -> Expr:
+        (x, y), (width, height) = self._corner(level, row, column), self.geometry.win_size
+        pad_x, pad_y = _padding(level)
+        return tirx.all(x >= -pad_x, y >= -pad_y, x + width <= level.width + pad_x, y + height <= level.height + pad_y)
+
+    def record(self, number: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:
+        """The level's number, the window's x and y in that level, and the bits of its score."""
+        corner = self._corner(self.pyramid.level(number), row, column)
+        return number, *corner, tirx.reinterpret("int32", self.scores[0, row, column])
+
+    def _corner(self, level: Level, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+        stride_x, stride_y = self.geometry.win_stride
+        return ATLAS_MARGIN + column * stride_x - level.x, ATLAS_MARGIN + row * stride_y - level.y
+
+
+def _padding(level: Level) -> tuple[Expr, Expr]:
+    return level.x - level.left - ATLAS_MARGIN, level.y - level.top - ATLAS_MARGIN
+
+
+def _with_geometry(definition: Definition) -> Definition:
+    """Turns a definition's `geometry` parameter into one structural option for each field."""
+
+    @functools.wraps(definition)
+    def wrapper(inputs: Inputs, schedule: Schedule, **options: Any) -> Results:
+        geometry = Geometry(**{name: options.pop(name) for name in Geometry._fields if name in options})
+        return definition(inputs, schedule, geometry, **options)
+
+    own = [p for p in inspect.signature(definition).parameters.values() if p.name != "geometry"]
+    fields = [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(Geometry).parameters.values()]
+    wrapper.__signature__ = inspect.Signature([*own, *fields])  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _blocks_of_batch(inputs: Inputs, geometry: Geometry, channels: int, planar: bool) -> Blocks:
+    image = inputs.tensor("image", ["batch", "height", "width", channels], "uint8")
+    threshold = inputs.scalar("l2hys_threshold", "float32")
+    return Blocks(image, geometry, threshold, planar, 0, lambda _, x: x >= image.shape[2] // 4 * 4)
+
+
+def _blocks_of_atlas(pyramid: Pyramid, atlas: te.Tensor, geometry: Geometry, l2hys_threshold: Expr) -> Blocks:
+    (stride_x, stride_y), number = geometry.win_stride, te.reduce_axis((0, pyramid.levels.shape[0]), "level")
+
+    def tail_start(row: Expr, column: Expr) -> Expr:
+        level, x, y = pyramid.level(number), column * stride_x, row * stride_y
+        is_inside = tirx.all(x >= level.left, x < level.right, y >= level.top, y < level.bottom)
+        return te.max(select(is_inside, level.left + (level.width + 2 * _padding(level)[0]) // 4 * 4, 0), number)
+
+    # Slots begin at multiples of the stride. Like any stage, this one is computed only if it is read.
+    rows, columns = pyramid.height // stride_y, pyramid.width // stride_x
+    starts = te.compute((rows, columns), tail_start, "tail_starts")
+
+    def is_in_tail(y: Expr, x: Expr) -> Expr:
+        return x >= starts[tirx.min(y // stride_y, rows - 1), tirx.min(tirx.max(x, 0) // stride_x, columns - 1)]
+
+    image = te.compute((1, *pyramid.shape), lambda _, y, x, channel: atlas[y, x, channel], "batch_of_one")
+    return Blocks(image, geometry, l2hys_threshold, True, ATLAS_MARGIN, is_in_tail)
+
+
+def _scores(inputs: Inputs, schedule: Schedule, blocks: Blocks, svm_dtype: str) -> te.Tensor:
+    svm = inputs.tensor("svm", [blocks.geometry.descriptor_length + 1], svm_dtype)
+    return schedule(Scores(blocks, schedule(blocks), svm))
+
+
+@_with_geometry
+def hog(
+    inputs: Inputs, schedule: Schedule, geometry: Geometry, *, channels: int = 1, order: str = "columns"
+) -> Results:
+    blocks = _blocks_of_batch(inputs, geometry, channels, planar=False)
+    return {"descriptors": schedule(Descriptors(blocks, schedule(blocks), order))}
+
+
+@_with_geometry
+def hog_scores(
+    inputs: Inputs, schedule: Schedule, geometry: Geometry, *, channels: int = 1, svm_dtype: str = "float32"
+) -> Results:
+    return {"scores": _scores(inputs, schedule, _blocks_of_batch(inputs, geometry, channels, planar=True), svm_dtype)}
+
+
+@_with_geometry
+def hog_detect(
+    inputs: Inputs, schedule: Schedule, geometry: Geometry, *, channels: int = 1, svm_dtype: str = "float32"
+) -> Results:
+    """Goes as far as the hits. Their boxes, and the grouping of those, are left to the host."""
+    pyramid = Pyramid.declare(inputs, inputs.tensor("image", ["height", "width", channels], "uint8"), min(channels, 3))
+    blocks = _blocks_of_atlas(pyramid, schedule(pyramid), geometry, inputs.scalar("l2hys_threshold", "float32"))
+    scores = _scores(inputs, schedule, blocks, svm_dtype)
+    return {"hits": schedule(Hits(scores, pyramid, geometry, inputs.scalar("hit_threshold", "float32")))}

@@ -1,0 +1,185 @@
+"""From pixels to normalised block histograms, by the conventions of OpenCV's CPU code.
+
+A pixel's gradient votes for two neighbouring bins. The weight of the vote in a cell is a product of one factor for each
+axis, so every schedule sums down the columns of a block first, and then along it.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+from tvm import te, tirx
+from tvm.tirx.op import fma
+
+from .definition import Let, Request, Schedule, Tabulate
+from .expr import STORED, Expr, cast, select
+from .hog_geometry import Axis, Geometry
+
+_ARCTANGENT = (-0.04432655554792128, 0.1555786518463281, -0.3258083974640975, 0.9997878412794807)
+"""OpenCV's odd polynomial for 0 to 45 degrees, highest power first. Trained SVMs have its error built in."""
+
+
+class Arithmetic(NamedTuple):
+    """How a schedule has the formulas evaluated. The root and the quotient may be off by a few last bits."""
+
+    let: Let = lambda value: value
+    root: Callable[[Expr], Expr] = tirx.sqrt
+    quotient: Callable[[Expr, Expr], Expr] = operator.truediv
+
+
+class Gradient(NamedTuple):
+    magnitude: Expr
+    position: Expr
+    """The direction, in bins: bin b has its centre at b, so this lies between -0.5 and nbins - 0.5."""
+
+
+def mirror(i: Expr, size: Expr) -> Expr:
+    """Reflects a position that is just outside [0, size). One far outside gives some position inside."""
+    return tirx.max(tirx.min(tirx.max(i, -i), 2 * size - 2 - i), 0)
+
+
+def unit_clamp(value: Expr) -> Expr:
+    return tirx.min(tirx.max(value, 0.0), 1.0)
+
+
+@attrs.frozen(eq=False)
+class Blocks(Request[te.Tensor]):
+    """The blocks of `image` [B, H, W, C], a step apart, as float32 [B, rows, columns, K] or planar [B, K, rows, columns].
+
+    K runs over [cell x][cell y][bin].
+    """
+
+    image: te.Tensor
+    geometry: Geometry
+    l2hys_threshold: Expr
+    planar: bool
+    margin: int
+    """The pixels on each side that are there only for their neighbours' gradients."""
+    is_in_tail: Callable[[Expr, Expr], Expr]
+    """Whether pixel (y, x) is among the last `width % 4` of its row."""
+
+    @property
+    def channels(self) -> int:
+        return min(int(self.image.shape[3]), 3)
+
+    @property
+    def rows(self) -> Expr:
+        return self.geometry.y.steps_in(self.image.shape[1] - 2 * self.margin)
+
+    @property
+    def columns(self) -> Expr:
+        return self.geometry.x.steps_in(self.image.shape[2] - 2 * self.margin)
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return self.index(self.image.shape[0], self.rows, self.columns, self.geometry.block_length)
+
+    def index(self, b: Expr, row: Expr, column: Expr, k: Expr) -> tuple[Expr, ...]:
+        return (b, k, row, column) if self.planar else (b, row, column, k)
+
+    def source_row(self, y: Expr) -> Expr:
+        return mirror(y + self.margin, self.image.shape[1])
+
+    def source_column(self, x: Expr) -> Expr:
+        return mirror(x + self.margin, self.image.shape[2])
+
+    def brightness(self, pixel: Expr) -> Expr:
+        return tirx.sqrt(cast(pixel, "float32")) if self.geometry.gamma else cast(pixel, "float32")
+
+    def gradient(self, differences: Sequence[tuple[Expr, Expr]], y: Expr, x: Expr, how: Arithmetic) -> Gradient:
+        """That of pixel (y, x), from each channel's central differences (dx, dy)."""
+        let, geometry = how.let, self.geometry
+        dx, dy, squared = self._strongest([(let(dx), let(dy)) for dx, dy in differences], y, x, let)
+        half_turn = geometry.nbins / (2 if geometry.signed_gradient else 1)
+        across, down = tirx.abs(dx), tirx.abs(dy)
+        slope = let(how.quotient(tirx.min(across, down), tirx.max(across, down) + 2.22e-16))
+        power, (series, *lower) = let(slope * slope), (cast(c * half_turn / math.pi, "float32") for c in _ARCTANGENT)
+        for coefficient in lower:
+            series = fma(series, power, coefficient)
+        angle = let(series * slope)
+        angle = let(select(down > across, half_turn / 2 - angle, angle))
+        if geometry.signed_gradient:
+            angle = let(select(dx < 0, half_turn - angle, angle))
+        angle = select((dy if geometry.signed_gradient else dx * dy) < 0, geometry.nbins - angle, angle)
+        return Gradient(let(how.root(squared)), let(angle - 0.5))
+
+    def share(self, position: Expr, bin: Expr) -> Expr:
+        """The part of a vote that goes to a bin. The first and the last bin are neighbours."""
+        last, distance = self.geometry.nbins - 1, tirx.abs(position - cast(bin, "float32"))
+        direct = unit_clamp(1 - distance)
+        return select(bin % max(last, 1) == 0, direct + unit_clamp(distance - last), direct)
+
+    def first_scale(self, sum_of_squares: Expr, how: Arithmetic) -> Expr:
+        return how.quotient(cast(1, "float32"), how.root(sum_of_squares) + 0.1 * self.geometry.block_length)
+
+    def clipped(self, value: Expr, first_scale: Expr) -> Expr:
+        return tirx.min(value * first_scale, self.l2hys_threshold)
+
+    def second_scale(self, sum_of_squares: Expr, how: Arithmetic) -> Expr:
+        return how.quotient(cast(1, "float32"), how.root(sum_of_squares) + 1e-3)
+
+    def in_stages(self, schedule: Schedule) -> te.Tensor:
+        """The work as one stage after another, for a geometry that a target's own program does not take."""
+        geometry, (x, y), exact = self.geometry, (self.geometry.x, self.geometry.y), Arithmetic()
+        batch, height, width, _ = self.image.shape
+        magnitude, position = schedule(Tabulate((batch, height, width), self._tabulated_gradient)).values()
+        (down, py), (along, px) = _weights(y, "down"), _weights(x, "along")
+
+        def column_sum(b: Expr, row: Expr, plane: Expr, column: Expr) -> Expr:
+            at = b, row * y.step + py, column
+            vote = magnitude[at] * self.share(position[at], plane % geometry.nbins)
+            return te.sum(down[plane // geometry.nbins, py] * vote, py)
+
+        def histogram(b: Expr, row: Expr, column: Expr, k: Expr) -> Expr:
+            return te.sum(along[k // geometry.planes, px] * sums[b, row, k % geometry.planes, column * x.step + px], px)
+
+        def squares(values: te.Tensor, name: str) -> te.Tensor:
+            k = te.reduce_axis((0, geometry.block_length), "k")
+            return te.compute(shape[:3], lambda *at: te.sum(values[*at, k] * values[*at, k], k), name)
+
+        def normalised(*index: Expr) -> Expr:
+            b, row, column, k = (index[0], *index[2:], index[1]) if self.planar else index
+            return clipped[b, row, column, k] * self.second_scale(second[b, row, column], exact)
+
+        shape = batch, self.rows, self.columns, geometry.block_length
+        sums = te.compute((batch, self.rows, geometry.planes, width), column_sum, "column_sums")
+        raw = te.compute(shape, histogram, "histograms")
+        first = squares(raw, "first_norm")
+        clipped = te.compute(shape, lambda *i: self.clipped(raw[i], self.first_scale(first[i[:3]], exact)), "clipped")
+        second = squares(clipped, "second_norm")
+        return te.compute(self.shape, normalised, "blocks", STORED)
+
+    def _tabulated_gradient(self, let: Let, b: Expr, y: Expr, x: Expr) -> dict[str, Expr]:
+        top, row, bottom = (let(self.source_row(y + i)) for i in (-1, 0, 1))
+        left, column, right = (let(self.source_column(x + i)) for i in (-1, 0, 1))
+
+        def at(y: Expr, x: Expr, channel: int) -> Expr:
+            return self.brightness(self.image[b, y, x, channel])
+
+        differences = [
+            (at(row, right, c) - at(row, left, c), at(bottom, column, c) - at(top, column, c))
+            for c in range(self.channels)
+        ]
+        return self.gradient(differences, y, x, Arithmetic(let))._asdict()
+
+    def _strongest(self, differences: list[tuple[Expr, Expr]], y: Expr, x: Expr, let: Let) -> tuple[Expr, ...]:
+        """dx, dy and the squared length, of the channel where that is greatest.
+
+        Near-ties are common, so the lengths are rounded just as OpenCV rounds them. It gives a tie to the first channel,
+        but to the last in the tail of a row, which its vector loop leaves over.
+        """
+        best, *others = ((dx, dy, let(dx * dx + dy * dy)) for dx, dy in differences)
+        for other in others:
+            wins = other[2] > best[2]
+            if self.geometry.x.win_stride % 4 or self.geometry.x.window % 4:
+                wins = tirx.any(wins, tirx.all(other[2] >= best[2], self.is_in_tail(y, x)))
+            best = tuple(let(select(wins, new, old)) for new, old in zip(other, best, strict=True))
+        return best
+
+
+def _weights(axis: Axis, name: str) -> tuple[te.Tensor, tirx.IterVar]:
+    """The table [cell, pixel], and an axis for summing over the pixels."""
+    table = te.compute((axis.cells, axis.block), lambda cell, pixel: axis.weight(cell, pixel), name, STORED)
+    return table, te.reduce_axis((0, axis.block), "pixel")
