@@ -12,6 +12,7 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "layout": ("NCHW", "NHWC"),
     "letterbox": ("darknet", "top_left", "ultralytics", "stretch"),
     "offset": (0, 1),
+    "order": ("columns", "rows"),
     "rank": (1, 2, 3),
     "result": ("indices", "rows", "ranked"),
     "score_mode": ("product", "class", "objectness"),

@@ -1,5 +1,7 @@
 """The public names."""
 
+from .api.hog import hog, hog_detect, hog_scores
+from .api.hog_params import HogParams
 from .api.proposal import proposal
 from .api.sorting import argsort, sort, topk
 from .api.suppression import batched_nms, multiclass_nms, nms
@@ -12,9 +14,13 @@ from .runtime import load
 __all__ = [
     "BuildError",
     "Detections",
+    "HogParams",
     "Proposals",
     "argsort",
     "batched_nms",
+    "hog",
+    "hog_detect",
+    "hog_scores",
     "load",
     "multiclass_nms",
     "nms",

@@ -9,6 +9,8 @@ from tvm import s_tir, tirx
 
 from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of, substitute
+from tvm_vision.ops.hog import Descriptors, Hits, Scores
+from tvm_vision.ops.hog_blocks import Blocks
 from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.sorting import Sort
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
@@ -16,13 +18,17 @@ from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 from .. import ir
 from ..base import TargetSchedule
 from ..tables import tabulate
-from . import pyramid, sort, suppress
+from . import hog, hog_blocks, pyramid, sort, suppress
 
 
 @attrs.frozen
 class CpuSchedule(TargetSchedule):
     programs: ClassVar = {
         Pyramid: pyramid.pyramid,
+        Blocks: hog_blocks.blocks,
+        Descriptors: hog.descriptors,
+        Scores: hog.scores,
+        Hits: hog.hits,
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: suppress.suppress_classes,

@@ -9,6 +9,8 @@ from tvm import ir, s_tir, tirx
 
 from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of
+from tvm_vision.ops.hog import Descriptors, Hits, Scores
+from tvm_vision.ops.hog_blocks import Blocks
 from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.region import Region
 from tvm_vision.ops.sorting import Sort
@@ -16,7 +18,7 @@ from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from ..base import TargetSchedule
 from ..tables import tabulate
-from . import classes, pyramid, region, sort, suppress, threads
+from . import classes, hog, hog_blocks, pyramid, region, sort, suppress, threads
 
 _THREADS = 256
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
@@ -29,6 +31,10 @@ class CudaSchedule(TargetSchedule):
 
     programs: ClassVar = {
         Pyramid: pyramid.pyramid,
+        Blocks: hog_blocks.blocks,
+        Descriptors: hog.descriptors,
+        Scores: hog.scores,
+        Hits: hog.hits,
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: classes.suppress_classes,
@@ -73,6 +79,8 @@ def _math(call: ir.Call) -> Expr:
     name, dtype = call.op.name, dtype_of(call)
     if name == "tirx.sqrt":
         return tirx.call_pure_extern(dtype, _ROUNDED[dtype].format("sqrt"), *call.args)
+    if name == "tirx.fma":
+        return tirx.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", *call.args)
     if name == "tirx.sigmoid" and dtype == "float32":
         denominator = tirx.call_pure_extern(dtype, "__expf", -call.args[0]) + 1
         return tirx.call_pure_extern(dtype, "__fdividef", tirx.const(1, dtype), denominator)

@@ -56,6 +56,23 @@ def rpn_outputs(rng: np.random.Generator, batch: int, anchors: int, width: int, 
     return scores(rng, batch, 2 * anchors, height, width), deltas.astype("float32"), info.astype("float32")
 
 
+def picture(rng: np.random.Generator, width: int, height: int, *channels: int) -> np.ndarray:
+    """uint8 [H, W, *channels]: patches with hard edges, some flat and some grainy."""
+    patches = rng.integers(256, size=(height // 7 + 1, width // 11 + 1, *channels)).repeat(7, 0).repeat(11, 1)
+    patches = patches[:height, :width]
+    return (patches + patches % 3 * rng.integers(-4, 5, patches.shape)).clip(0, 255).astype("uint8")
+
+
+def linear_svm(rng: np.random.Generator, descriptor_size: int = 3780) -> np.ndarray:
+    """float32 [D + 1], with scores on both sides of 0."""
+    weights = rng.normal(0, 3 / descriptor_size**0.5, descriptor_size)
+    return np.append(weights - weights.mean(), -0.1).astype("float32")
+
+
+def _pictures(rng: np.random.Generator) -> np.ndarray:
+    return np.stack([picture(rng, 290, 170, 1) for _ in range(2)])
+
+
 def _batch_of_boxes(rng: np.random.Generator) -> np.ndarray:
     return np.stack([clustered_boxes(rng, 700) for _ in range(2)])
 
@@ -77,5 +94,8 @@ SAMPLES: dict[str, Callable[[np.random.Generator], Sample]] = {
     "yolo_detect": lambda rng: Sample((_heads(rng), YOLO_ANCHORS, (160, 96)), {}, 1e-5),
     "yolox_detect": lambda rng: Sample((yolox_output(rng, 2, 315, 6), (160, 96)), {}, 1e-5),
     "yolov8_detect": lambda rng: Sample((yolov8_output(rng, 2, 315, 6), (160, 96)), {}, 1e-5),
+    "hog": lambda rng: Sample((_pictures(rng),), {}, 1e-5),
+    "hog_scores": lambda rng: Sample((_pictures(rng), linear_svm(rng)), {}, 1e-5),
+    "hog_detect": lambda rng: Sample((picture(rng, 200, 170), linear_svm(rng)), {"hit_threshold": 0.3}, 1e-5),
 }
 """A call of each operator, with its default structural options."""
