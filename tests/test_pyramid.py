@@ -51,7 +51,7 @@ def _hits(rng, count):
 
 @pytest.mark.parametrize("mean_dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("count", "threshold"), [(0, 2), (1, 1), (50, 0), (300, 1), (1500, 3)])
-def test_grouping_and_clipping_equal_the_reference(rng, count, threshold, mean_dtype):
+def test_grouping_and_clipping_equal_the_reference(once, rng, count, threshold, mean_dtype):
     boxes, scores = _hits(rng, count) - np.int32([30, 30, 0, 0]), rng.normal(size=count)
     found = grouping.clip(grouping.group(boxes, threshold, mean_dtype=mean_dtype, scores=scores), 900, 500)
     expected, members = group_rectangles(boxes, threshold, mean_dtype, (900, 500))
