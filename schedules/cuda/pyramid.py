@@ -23,6 +23,7 @@ class PyramidConfig:
     warps: int = 4
     rows_in_flight: int = 4
     """Rows whose loads are issued before any is stored. It divides 32."""
+    resident: int = 8
     spread: int = 3
     """Each level gets blocks for this many times the mean level's tiles. Those of a larger level take several."""
 
@@ -34,7 +35,7 @@ def pyramid(request: Pyramid, schedule: "CudaSchedule") -> te.Tensor:
     each_level = tirx.ceildiv(tiles * config.spread, tirx.max(levels, 1))
     with ir.Program("pyramid") as program:
         atlas = program.array("atlas", request.shape, "uint8")
-        with kernel(levels * each_level, span) as block:
+        with kernel(levels * each_level, span, config.resident) as block:
             blocks = ir.let(each_level)
             level = Level(*map(ir.let, request.level(ir.let(block.index // blocks))))
             across = ir.let(tirx.ceildiv(level.right - level.left, span))
