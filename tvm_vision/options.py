@@ -11,6 +11,7 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "index_dtype": ("int64", "int32"),
     "layout": ("NCHW", "NHWC"),
     "letterbox": ("darknet", "top_left", "ultralytics", "stretch"),
+    "mean_dtype": ("float64", "float32"),
     "offset": (0, 1),
     "order": ("columns", "rows"),
     "rank": (1, 2, 3),

@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 
 from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of, substitute
+from tvm_vision.ops.grouping import Group
 from tvm_vision.ops.hog import Descriptors, Hits, Scores
 from tvm_vision.ops.hog_blocks import Blocks
 from tvm_vision.ops.pyramid import Pyramid
@@ -17,6 +18,7 @@ from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from .. import ir
 from ..base import TargetSchedule
+from ..grouping import group
 from ..tables import tabulate
 from . import hog, hog_blocks, pyramid, sort, suppress
 
@@ -25,6 +27,7 @@ from . import hog, hog_blocks, pyramid, sort, suppress
 class CpuSchedule(TargetSchedule):
     programs: ClassVar = {
         Pyramid: pyramid.pyramid,
+        Group: lambda request, _: group(request, ir.loop),
         Blocks: hog_blocks.blocks,
         Descriptors: hog.descriptors,
         Scores: hog.scores,

@@ -9,6 +9,7 @@ from tvm import ir, s_tir, tirx
 
 from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of
+from tvm_vision.ops.grouping import Group
 from tvm_vision.ops.hog import Descriptors, Hits, Scores
 from tvm_vision.ops.hog_blocks import Blocks
 from tvm_vision.ops.pyramid import Pyramid
@@ -17,6 +18,7 @@ from tvm_vision.ops.sorting import Sort
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from ..base import TargetSchedule
+from ..grouping import group
 from ..tables import tabulate
 from . import classes, hog, hog_blocks, pyramid, region, sort, suppress, threads
 
@@ -31,6 +33,7 @@ class CudaSchedule(TargetSchedule):
 
     programs: ClassVar = {
         Pyramid: pyramid.pyramid,
+        Group: lambda request, schedule: group(request, schedule.each),
         Blocks: hog_blocks.blocks,
         Descriptors: hog.descriptors,
         Scores: hog.scores,

@@ -1,6 +1,6 @@
 """What each operator computes. Nothing here names a target or a thread."""
 
-from . import hog, interchange, letterbox, proposal, pyramid, region, sorting, suppression, yolo
+from . import grouping, hog, interchange, letterbox, proposal, pyramid, region, sorting, suppression, yolo
 from .definition import Definition
 
 DEFINITIONS: dict[str, Definition] = {
@@ -22,6 +22,7 @@ DEFINITIONS: dict[str, Definition] = {
         interchange.all_class_nms,
         interchange.valid_rows,
         interchange.table_nms,
+        grouping.group_boxes,
         hog.hog,
         hog.hog_scores,
         hog.hog_detect,
