@@ -31,6 +31,8 @@ class EmulatedCuda(Cuda):
         kernels = kernels[kernels.index("#define ushort") :].split("#endif", 1)[1]
         kernels = re.sub(r"extern __shared__ .* (\w+)\[\];", r"uchar* \1 = emulator::current->shared;", kernels)
         kernels = re.sub(r'asm\("and.b32 .*"r"\(b\)\);', "a &= b;", kernels)
+        kernels = re.sub(r'asm\("rsqrt.approx.*"\+f"\(a\)\);', "a = 1 / sqrtf(a);", kernels)
+        kernels = re.sub(r'asm\("rcp.approx.*"\+f"\(a\)\);', "a = 1 / a;", kernels)
         # NumPy arrays stand in for device memory.
         host = re.sub(r"#include .*", "", host).replace("kDLCUDA", "kDLCPU")
         host = re.sub(r"\.device\.device_type\)? == 2\b", lambda match: match[0][:-1] + "1", host)

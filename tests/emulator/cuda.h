@@ -79,7 +79,6 @@ inline int __clzll(uint64_t bits) { return bits ? __builtin_clzll(bits) : 64; }
 #define __expf expf
 #define __fsqrt_rn sqrtf
 #define __dsqrt_rn sqrt
-inline float rsqrtf(float a) { return 1 / sqrtf(a); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fdividef(float a, float b) { return a / b; }
