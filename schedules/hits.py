@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 from tvm import te
 
-from tvm_vision.ops.expr import Expr, unravel
+from tvm_vision.ops.expr import Expr, select, unravel
 from tvm_vision.ops.hog import Hits
+from tvm_vision.ops.pyramid import Level
 
 from . import ir
 
@@ -13,7 +14,7 @@ from . import ir
 def list_hits(
     request: Hits, each: Callable[[Expr], Iterator[Expr]], increment: Callable[[ir.Array], Expr]
 ) -> te.Tensor:
-    """`increment(hits)` adds one to the count, whatever the other iterations of `each` do, and returns its new value."""
+    """`increment(hits)` adds one to the count, whatever other iterations of `each` do, and returns the new count."""
     _, rows, columns = request.scores.shape
     with ir.Program("hits") as program:
         hits = program.array("hits", request.shape, "int32")
@@ -21,11 +22,14 @@ def list_hits(
             hits[0, 0, field] = 0
         for window in each(rows * columns):
             row, column = map(ir.let, unravel(window, (rows, columns)))
-            # Hits are rare, so only they look for their level.
             with ir.when(request.passes(row, column)):
+                # Hits are rare, so only they look for their level. With no branch, the loads overlap.
+                found = ir.variable(-1)
                 for number in ir.loop(request.pyramid.levels.shape[0]):
-                    with ir.when(request.lies_in(request.pyramid.level(number), row, column)):
-                        slot = increment(hits)
-                        for field, value in enumerate(request.record(number, row, column)):
-                            hits[0, slot, field] = value
+                    level = Level(*map(ir.let, request.pyramid.level(number)))
+                    found.value = select(request.lies_in(level, row, column), number, found.value)
+                with ir.when(found.value >= 0):
+                    slot = increment(hits)
+                    for field, value in enumerate(request.record(found.value, row, column)):
+                        hits[0, slot, field] = value
     return hits.tensor

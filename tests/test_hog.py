@@ -1,4 +1,4 @@
-"""HOG descriptors, scores and detection. Every geometry is a module of its own, so each one here covers several things."""
+"""HOG descriptors, scores and detection. Each geometry has to be compiled, so each covers several things."""
 
 import json
 

@@ -99,8 +99,8 @@ class _Strip:
         for phase in ir.loop(self._phases + 2):
             for lane in ir.loop(self._width):
                 x = ir.let(self._sources[phase, lane])
-                for channel in range(request.channels):
-                    self._pixels[place, channel, phase, lane] = self._brightness[request.image[self._b, y, x, channel]]
+                for channel, value in enumerate(request.pixel(lambda element: request.image[self._b, y, x, element])):
+                    self._pixels[place, channel, phase, lane] = self._brightness[value]
 
     def vote(self, row: Expr) -> None:
         request, pixels, (above, centre, below) = self._request, self._pixels, (ir.let((row + i) % 3) for i in range(3))

@@ -24,7 +24,7 @@ class PyramidConfig:
 def pyramid(request: Pyramid, schedule: "CpuSchedule") -> te.Tensor:
     config, levels = schedule.config(PyramidConfig), request.levels.shape[0]
     with ir.Program("pyramid") as program:
-        atlas = program.array("atlas", request.shape, "uint8")
+        atlas = program.array("atlas", request.shape, request.dtype)
         for job in ir.parallel(config.bands * levels):
             level = Level(*map(ir.let, request.level(ir.let(job % levels))))
             band = ir.let(tirx.ceildiv(level.bottom - level.top, config.bands))
@@ -39,6 +39,6 @@ def pyramid(request: Pyramid, schedule: "CpuSchedule") -> te.Tensor:
                     row = request.row_tap(level, y, ir.let)
                     for i in ir.loop(count):
                         column = Tap(*(ir.let(kept[i]) for kept in taps))
-                        for channel in range(request.channels):
-                            atlas[y, left + i, channel] = request.pixel(row, column, channel)
+                        for channel, value in enumerate(request.pixel(row, column, request.image)):
+                            atlas[y, left + i, channel] = value
     return atlas.tensor

@@ -12,13 +12,15 @@ from tvm_vision.ops.hog import Descriptors, Hits, Scores
 
 from .. import ir
 from ..hits import list_hits
-from .threads import WARP, Block, kernel
+from .hog_blocks import on_host
+from .threads import WARP, Block, kernel, shuffle
 
 if TYPE_CHECKING:
     from . import CudaSchedule
 
 _STAGED_WEIGHTS = 10240
 _WEIGHTS_A_LOAD = 4
+_LONGEST_REACH, _MOST_TOTALS = 12, 96
 
 
 @attrs.frozen
@@ -27,7 +29,8 @@ class HogScoresConfig:
     """The windows that a thread scores."""
     warps: int = 12
     """They share out the values of a block, so that one picture at one scale fills the GPU."""
-    resident: int = 2
+    resident: int = 1
+    exchange: bool = True
 
     candidates: ClassVar = {"rows": (4, 8, 12, 16), "warps": (4, 6, 9, 12), "resident": (1, 2)}
 
@@ -47,39 +50,61 @@ def descriptors(request: Descriptors, schedule: "CudaSchedule") -> te.Tensor:
 
 
 def scores(request: Scores, schedule: "CudaSchedule") -> te.Tensor:
-    """A thread scores several windows that are a block stride below one another, and so share most of their blocks.
-
-    It loads a column of values once and uses it for all of them. The lanes of a warp take windows side by side.
-    """
-    config, (batch, rows, columns) = schedule.config(HogScoresConfig), request.grid
-    x, y, length = request.geometry.x, request.geometry.y, request.geometry.block_length
-    apart, warps = y.block_stride // y.step, min(config.warps, length)
-    grid = batch, tirx.ceildiv(rows, config.rows * apart), apart, columns
+    config, y = schedule.config(HogScoresConfig), request.geometry.y
     with ir.Program("hog_scores") as program:
         result = program.array("scores", request.grid, "float32")
-        jobs = grid[0] * grid[1] * grid[2] * grid[3]
-        with kernel(tirx.ceildiv(jobs, WARP), warps * WARP, config.resident) as block:
-            job = ir.let(tirx.min(block.index * WARP + block.lane, jobs - 1))
-            b, group, phase, column = map(ir.let, unravel(job, [ir.let(extent) for extent in grid]))
-            row, weight = ir.let(group * config.rows * apart + phase), _stage_weights(request, block)
-            last, totals = ir.let(request.source.rows - 1), ir.local("totals", config.rows, "float32")
-            for r in ir.unroll(config.rows):
-                totals[r] = 0
-            for k in ir.loop(block.warp, length, warps):
-                for i in ir.unroll(x.blocks) if x.blocks * y.blocks <= 128 else ir.loop(x.blocks):
-                    for j in ir.unroll(y.blocks):
-                        for r in ir.unroll(config.rows):
-                            down = tirx.min(y.place(row + r * apart, j), last)
-                            totals[r] = fma(request.blocks[b, k, down, x.place(column, i)], weight(i, j, k), totals[r])
-            parts = block.shared("parts", (warps, config.rows, WARP), "float32")
-            for r in ir.unroll(config.rows):
-                parts[block.warp, r, block.lane] = totals[r]
-            block.sync()
-            for r in ir.loop(block.warp, config.rows, warps):
-                with ir.when(block.index * WARP + block.lane < jobs, row + r * apart < rows):
-                    score = sum((parts[warp, r, block.lane] for warp in range(warps)), start=request.bias)
-                    result[b, row + r * apart, column] = score
+        with ir.cases() as case:
+            with case(request.grid[1] >= config.rows * y.block_stride // y.step):
+                _convolve(request, config, result, config.rows)
+            with case():
+                _convolve(request, config, result, 1)
     return result.tensor
+
+
+def _convolve(request: Scores, config: HogScoresConfig, result: ir.Array, tall: int) -> None:
+    """A thread works for `tall` windows that are a block stride below one another, and so share most of their blocks.
+
+    If neighbouring windows begin at neighbouring blocks, it also keeps to one column of blocks, and works for every
+    window that has a part of it. The lanes exchange those parts at the end, and the last few have no window of their own.
+    """
+    (batch, rows, columns), x, y = request.grid, request.geometry.x, request.geometry.y
+    length, reach = request.geometry.block_length, x.place(0, x.blocks - 1)
+    exchanges = (
+        config.exchange and x.win_stride == x.step and reach <= _LONGEST_REACH and x.blocks * tall <= _MOST_TOTALS
+    )
+    owners, parts = (WARP - reach, x.blocks) if exchanges else (WARP, 1)
+    apart, warps = y.block_stride // y.step if tall > 1 else 1, min(config.warps, length)
+    groups, across = (
+        on_host(tirx.ceildiv(rows, tall * apart)),
+        on_host(request.source.columns if exchanges else columns),
+    )
+    jobs = on_host(batch * groups * apart * across)
+    with kernel(tirx.ceildiv(jobs, owners), warps * WARP, config.resident) as block:
+        job = ir.let(block.index * owners + block.lane)
+        b, group, phase, column = map(ir.let, unravel(tirx.min(job, jobs - 1), (batch, groups, apart, across)))
+        # The last group is moved up to end with the last row.
+        first = ir.let(group * tall * apart)
+        top, weight = ir.let(tirx.min(first, rows - tall * apart) + phase), _stage_weights(request, block)
+        totals = ir.local("totals", (parts, tall), "float32")
+        for part in ir.unroll(parts):
+            for r in ir.unroll(tall):
+                totals[part, r] = 0
+        for k in ir.loop(block.warp, length, warps):
+            for i in ir.unroll(x.blocks) if exchanges or x.blocks * y.blocks <= 128 else ir.loop(x.blocks):
+                source, part = (column, i) if exchanges else (x.place(column, i), 0)
+                for j in ir.unroll(y.blocks):
+                    for r in ir.unroll(tall):
+                        value = request.blocks[b, k, y.place(top + r * apart, j), source]
+                        totals[part, r] = fma(value, weight(i, j, k), totals[part, r])
+        shares = block.shared("shares", (warps, tall, WARP), "float32")
+        for r in ir.unroll(tall):
+            others = [shuffle(totals[i, r], block.lane + x.place(0, i)) for i in range(1, parts)]
+            shares[block.warp, r, block.lane] = sum(others, start=totals[0, r])
+        block.sync()
+        for r in ir.loop(block.warp, tall, warps):
+            with ir.when(tirx.all(block.lane < owners, job < jobs, column < columns, top + r * apart >= first)):
+                score = sum((shares[warp, r, block.lane] for warp in range(warps)), start=request.bias)
+                result[b, top + r * apart, column] = score
 
 
 def _stage_weights(request: Scores, block: Block) -> Callable[[Expr, Expr, Expr], Expr]:

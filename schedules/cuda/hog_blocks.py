@@ -7,11 +7,14 @@ row of blocks is complete, the column sums go through shared memory, to be summe
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import attrs
 from tvm import te, tirx
+from tvm.backend.cuda.op import cuda_func_call
+from tvm.script.ir_builder import tirx as T
 from tvm.tirx.op import fma
 
 from tvm_vision.ops.expr import Expr, cast, select, unravel
@@ -102,11 +105,16 @@ class _Tiling(NamedTuple):
         return is_small and 4 * (256 + sum(rows * pitch for rows, pitch in self.shared_shapes)) + 32 <= shared_bytes
 
 
-def _root(value: Expr) -> Expr:
-    return value * tirx.call_pure_extern("float32", "rsqrtf", tirx.max(value, 1e-30))
+def _approximate(operation: str, value: Expr) -> Expr:
+    """The "rsqrt" or "rcp" of a normal number, in one instruction. CUDA's own functions add three for subnormal ones."""
+    body = f'asm("{operation}.approx.ftz.f32 %0,%0;" : "+f"(a)); return a;'
+    source = f"__device__ inline float quick_{operation}(float a) {{ {body} }}\n"
+    return cuda_func_call(f"quick_{operation}", value, source_code=source, return_type="float32")
 
 
-_QUICK = Arithmetic(ir.let, _root, lambda a, b: tirx.call_pure_extern("float32", "__fdividef", a, b))
+_QUICK = Arithmetic(
+    ir.let, lambda a: a * _approximate("rsqrt", tirx.max(a, 1e-30)), lambda a, b: a * _approximate("rcp", b)
+)
 
 
 def blocks(request: Blocks, schedule: "CudaSchedule") -> te.Tensor:
@@ -118,13 +126,13 @@ def blocks(request: Blocks, schedule: "CudaSchedule") -> te.Tensor:
     batch, tiles = request.image.shape[0], tirx.ceildiv(request.columns, tiling.across)
     rows = tirx.ceildiv(request.rows, tiling.phases)
     longest = config.longest_strip if tiling.walk == tiling.span else 1
-    length = _strip_length(batch * tiling.phases * tiles * rows, longest, resident * _MULTIPROCESSORS)
-    grid = batch, tirx.ceildiv(rows, length), tiling.phases, tiles
     with ir.Program("hog_blocks") as program:
         result = program.array("blocks", request.shape, "float32")
-        with kernel(grid[0] * grid[1] * grid[2] * grid[3], tiling.threads, resident) as block:
-            b, strip, phase, tile = map(ir.let, unravel(block.index, [ir.let(extent) for extent in grid]))
-            length, first_column = ir.let(length), ir.let(tile * tiling.across)
+        length = on_host(_strip_length(batch * tiling.phases * tiles * rows, longest, resident * _MULTIPROCESSORS))
+        grid = batch, on_host(tirx.ceildiv(rows, length)), tiling.phases, on_host(tiles)
+        with kernel(math.prod(grid), tiling.threads, resident) as block:
+            b, strip, phase, tile = map(ir.let, unravel(block.index, grid))
+            first_column = ir.let(tile * tiling.across)
             first_row = ir.let(strip * length * tiling.phases + phase)
             count = tirx.min(length, tirx.ceildiv(tirx.max(request.rows - first_row, 0), tiling.phases))
             column_sums, histograms = (block.shared("tile", shape, "float32") for shape in tiling.shared_shapes)
@@ -139,6 +147,11 @@ def blocks(request: Blocks, schedule: "CudaSchedule") -> te.Tensor:
                     block.sync()
                     _normalise(request, tiling, block, histograms, result, (b, row, first_column))
     return result.tensor
+
+
+def on_host(size: Expr) -> Expr:
+    """Has a size worked out once, before a launch, and not by every thread. Unsigned, TVM leaves it there."""
+    return cast(T.Bind(cast(size, "uint32")), "int32")
 
 
 def _strip_length(rows: Expr, longest: int, wave: int) -> Expr:
@@ -165,12 +178,10 @@ class _Walker:
         self._x, self._y = ir.let(column * geometry.x.step + self._offset), ir.variable(row * geometry.y.step)
         self._is_needed = ir.let(column * geometry.x.step + block.warp * _INNER_LANES < request.image.shape[2])
         self._source = ir.let(request.source_column(self._x))
-        self._ahead = ir.local("ahead", (tiling.span, request.channels), "int32")
+        self._ahead = ir.local("ahead", (tiling.span, request.elements), "int32")
         self._fetch()
-        self._above, self._centre = (
-            [ir.variable(request.brightness(self._pixel(self._y.value + i, c))) for c in range(request.channels)]
-            for i in (-1, 0)
-        )
+        rows = [request.pixel(lambda element: self._load(self._y.value + i, element)) for i in (-1, 0)]
+        self._above, self._centre = ([ir.variable(request.brightness(value)) for value in row] for row in rows)
         self._sums = ir.local("sums", (tiling.depth, geometry.planes), "float32")
         for age, plane in _unroll(tiling.depth, geometry.planes):
             self._sums[age, plane] = 0
@@ -198,9 +209,9 @@ class _Walker:
 
     def _vote(self, row: Expr, weights: ir.Array) -> None:
         request, geometry, lane, differences = self._request, self._request.geometry, self._block.lane, []
-        for channel, (above, centre) in enumerate(zip(self._above, self._centre, strict=True)):
-            pixel = self._ahead[row, channel]
-            below = ir.let(self._roots[pixel] if geometry.gamma else request.brightness(pixel))
+        values = request.pixel(lambda element: self._ahead[row, element])
+        for above, centre, value in zip(self._above, self._centre, values, strict=True):
+            below = ir.let(self._roots[value] if geometry.gamma else request.brightness(value))
             dx = shuffle(centre.value, lane + 1) - shuffle(centre.value, lane - 1)
             differences.append((dx, ir.let(below - above.value)))
             above.value = centre.value
@@ -219,11 +230,11 @@ class _Walker:
 
     def _fetch(self) -> None:
         """Starts the loads for the next `advance`, so that they arrive while the blocks are being finished."""
-        for row, channel in _unroll(self._tiling.span, self._request.channels):
-            self._ahead[row, channel] = self._pixel(self._y.value + row + 1, channel)
+        for row, element in _unroll(self._tiling.span, self._request.elements):
+            self._ahead[row, element] = self._load(self._y.value + row + 1, element)
 
-    def _pixel(self, y: Expr, channel: Expr) -> Expr:
-        return self._request.image[self._b, self._request.source_row(y), self._source, channel]
+    def _load(self, y: Expr, element: Expr) -> Expr:
+        return self._request.image[self._b, self._request.source_row(y), self._source, element]
 
 
 def _sum_along(tiling: _Tiling, block: Block, column_sums: ir.Array, histograms: ir.Array) -> None:

@@ -4,18 +4,22 @@ A warp fills a tile of 32 x 32 pixels, a row at a time. Each lane works out the 
 of one row, which it hands round, so the float64 arithmetic is spread over 32 pixels.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar
 
 import attrs
 from tvm import te, tirx
 
-from tvm_vision.ops.pyramid import Level, Pyramid, Tap
+from tvm_vision.ops.expr import Expr, as_expr, select
+from tvm_vision.ops.pyramid import Level, Pyramid, Tap, unpack
 
 from .. import ir
 from .threads import WARP, kernel, shuffle
 
 if TYPE_CHECKING:
     from . import CudaSchedule
+
+_Read = Callable[[Expr, Expr, int], Expr]
 
 
 @attrs.frozen
@@ -27,6 +31,13 @@ class PyramidConfig:
     spread: int = 3
     """Each level gets blocks for this many times the mean level's tiles. Those of a larger level take several."""
 
+    candidates: ClassVar = {
+        "warps": (2, 4, 8),
+        "rows_in_flight": (2, 4, 8),
+        "resident": (4, 8, 12),
+        "spread": (2, 3, 6),
+    }
+
 
 def pyramid(request: Pyramid, schedule: "CudaSchedule") -> te.Tensor:
     config, levels = schedule.config(PyramidConfig), request.levels.shape[0]
@@ -34,25 +45,49 @@ def pyramid(request: Pyramid, schedule: "CudaSchedule") -> te.Tensor:
     tiles = tirx.ceildiv(request.width, span) * tirx.ceildiv(request.height, WARP)
     each_level = tirx.ceildiv(tiles * config.spread, tirx.max(levels, 1))
     with ir.Program("pyramid") as program:
-        atlas = program.array("atlas", request.shape, "uint8")
+        atlas = program.array("atlas", request.shape, request.dtype)
         with kernel(levels * each_level, span, config.resident) as block:
             blocks = ir.let(each_level)
             level = Level(*map(ir.let, request.level(ir.let(block.index // blocks))))
             across = ir.let(tirx.ceildiv(level.right - level.left, span))
             for tile in ir.loop(block.index % blocks, across * tirx.ceildiv(level.bottom - level.top, WARP), blocks):
-                x, top = (
-                    ir.let(level.left + tile % across * span + block.thread),
-                    ir.let(level.top + tile // across * WARP),
-                )
-                column, own_row = request.column_tap(level, x, ir.let), request.row_tap(level, top + block.lane, ir.let)
-                pixels = ir.local("pixels", (config.rows_in_flight, request.channels), "int32")
-                for first in ir.loop(0, tirx.min(level.bottom - top, WARP), config.rows_in_flight):
-                    for i in ir.unroll(config.rows_in_flight):
-                        row = Tap(*(shuffle(part, first + i) for part in own_row))
-                        for channel in ir.unroll(request.channels):
-                            pixels[i, channel] = request.pixel(row, column, channel)
-                    for i in ir.unroll(config.rows_in_flight):
-                        with ir.when(x < level.right, top + first + i < level.bottom):
-                            for channel in ir.unroll(request.channels):
-                                atlas[top + first + i, x, channel] = pixels[i, channel]
+                x = ir.let(level.left + tile % across * span + block.thread)
+                top = ir.let(level.top + tile // across * WARP)
+                taps = request.column_tap(level, x, ir.let), request.row_tap(level, top + block.lane, ir.let)
+                rows = ir.let(select(x < level.right, tirx.min(level.bottom - top, WARP), 0))
+                with ir.cases() as case:
+                    if request.image.shape[2] == 4:
+                        with case(
+                            tirx.call_pure_extern("uint64", "(size_t)&", as_expr(request.image[0, 0, 0])) % 4 == 0
+                        ):
+                            _fill(request, config, atlas, level, (top, x, rows), taps, _by_words(request.image))
+                    with case():
+                        _fill(request, config, atlas, level, (top, x, rows), taps, request.image)
     return atlas.tensor
+
+
+def _by_words(image: te.Tensor) -> _Read:
+    """Reads an aligned BGRA picture with one load for all of a pixel's channels."""
+    return lambda y, x, c: unpack(tirx.call_pure_extern("int32", "*(const int*)&", as_expr(image[y, x, 0])), c)
+
+
+def _fill(
+    request: Pyramid,
+    config: PyramidConfig,
+    atlas: ir.Array,
+    level: Level,
+    origin: tuple[Expr, Expr, Expr],
+    taps: tuple[Tap, Tap],
+    read: _Read,
+) -> None:
+    (top, x, rows), (column, own_row), depth = origin, taps, request.shape[2]
+    pixels = ir.local("pixels", (config.rows_in_flight, depth), "int32")
+    for first in ir.loop(0, tirx.min(level.bottom - top, WARP), config.rows_in_flight):
+        for i in ir.unroll(config.rows_in_flight):
+            row = Tap(*(shuffle(part, first + i) for part in own_row))
+            for channel, value in enumerate(request.pixel(row, column, read)):
+                pixels[i, channel] = value
+        for i in ir.unroll(config.rows_in_flight):
+            with ir.when(first + i < rows):
+                for channel in range(depth):
+                    atlas[top + first + i, x, channel] = pixels[i, channel]

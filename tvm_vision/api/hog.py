@@ -76,9 +76,9 @@ def hog_detect(
     strides = options["win_stride"], params.block_stride
     if scan := plan_scan((width, height), params.win_size, *strides, padding, scale, params.nlevels):
         image, (levels, *atlas_size) = place.reshape(image, (height, width, channels)), scan.atlas
-        arguments = image, place.constant(levels), *atlas_size, params.l2hys_threshold, svm, hit_threshold
-        (hits,) = call(place, "hog_detect", *arguments, svm_dtype=svm_dtype, **options)
-        boxes, scores = scan.boxes(_download(place, hits))
+        arguments = image, place.constant(levels), *atlas_size, place.constant(scan.scales), params.l2hys_threshold, svm
+        (hits,) = call(place, "hog_detect", *arguments, hit_threshold, svm_dtype=svm_dtype, **options)
+        boxes, scores = _download(place, hits)
     else:
         boxes, scores = np.empty((0, 4), "int32"), np.empty(0, "float32")
     found = grouping.clip(grouping.group(boxes, group_threshold, mean_dtype="float64", scores=scores), width, height)
@@ -125,8 +125,10 @@ def _svm(place: Place, svm: Any, params: HogParams) -> tuple[Array, str]:
     return svm, dtype
 
 
-def _download(place: Place, hits: Array) -> np.ndarray:
-    """The records of the hits. As a rule they are few, and one copy brings both them and their count."""
+def _download(place: Place, hits: Array) -> tuple[np.ndarray, np.ndarray]:
+    """The boxes and scores of the hits, in order. As a rule they are few, and one copy brings them with their count."""
     rows = place.to_numpy(place.leading(hits, min(hits.shape[1], _HITS_IN_FIRST_COPY)))
     end = 1 + int(rows[0, 0])
-    return (rows if end <= len(rows) else place.to_numpy(place.leading(hits, end)))[1:end]
+    rows = (rows if end <= len(rows) else place.to_numpy(place.leading(hits, end)))[1:end]
+    rows = rows.take(np.lexsort((rows[:, 1], rows[:, 0])), 0)
+    return rows[:, 2:6], rows[:, 6].copy().view("float32")

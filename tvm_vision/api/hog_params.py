@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -28,9 +29,13 @@ def _positive(name: str, value: Any) -> float:
     return number
 
 
-def _field(default: Any, check: Any, **options: Any) -> Any:
-    converter = attrs.Converter(lambda value, field: check(field.name, value), takes_field=True)
-    return attrs.field(default=default, converter=converter, **options)
+def _named(check: Callable[..., Any], **limits: int) -> Any:
+    """A check as a converter, which gives it the field's name."""
+    return attrs.Converter(lambda value, field: check(field.name, value, **limits), takes_field=True)
+
+
+def _sigma(name: str, value: Any) -> float | None:
+    return None if value in (None, -1) else _positive(name, value)
 
 
 @attrs.frozen(cache_hash=True)
@@ -41,22 +46,20 @@ class HogParams:
     with a histogram of `nbins` directions.
     """
 
-    win_size: Size = _field((64, 128), side_pair)
-    block_size: Size = _field((16, 16), side_pair)
-    block_stride: Size = _field((8, 8), side_pair)
-    cell_size: Size = _field((8, 8), side_pair)
-    nbins: int = _field(9, functools.partial(checks.integer, least=1, most=256))
+    win_size: Size = attrs.field(default=(64, 128), converter=_named(side_pair))
+    block_size: Size = attrs.field(default=(16, 16), converter=_named(side_pair))
+    block_stride: Size = attrs.field(default=(8, 8), converter=_named(side_pair))
+    cell_size: Size = attrs.field(default=(8, 8), converter=_named(side_pair))
+    nbins: int = attrs.field(default=9, converter=_named(checks.integer, least=1, most=256))
     gamma: bool = attrs.field(default=True, converter=bool)
     """Whether gradients are taken of the pixels' square roots."""
     signed_gradient: bool = attrs.field(default=False, converter=bool, kw_only=True)
     """Whether the bins cover 360 degrees, and not 180."""
-    win_sigma: float | None = _field(
-        None, lambda name, s: None if s in (None, -1) else _positive(name, s), kw_only=True
-    )
+    win_sigma: float | None = attrs.field(default=None, converter=_named(_sigma), kw_only=True)
     """The width of the Gaussian over a block. None, or OpenCV's -1, means (block width + block height) / 8."""
-    l2hys_threshold: float = _field(0.2, _positive, kw_only=True)
+    l2hys_threshold: float = attrs.field(default=0.2, converter=_named(_positive), kw_only=True)
     """Where a block's values are clipped between its two normalisations."""
-    nlevels: int = _field(64, functools.partial(checks.integer, least=1, most=1024), kw_only=True)
+    nlevels: int = attrs.field(default=64, converter=_named(checks.integer, least=1, most=1024), kw_only=True)
     """The most scales that `hog_detect` tries."""
 
     def __attrs_post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The scales that a HOG detector scans, and the boxes of its hits, as in OpenCV's detectMultiScale."""
+"""The scales that a HOG detector scans, as in OpenCV's detectMultiScale."""
 
 import functools
 import math
@@ -16,14 +16,6 @@ class Scan(NamedTuple):
     atlas: Atlas
     scales: np.ndarray
     """float64 [L]: how many of the picture's pixels one of each level's stands for."""
-    window: Size
-
-    def boxes(self, hits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Boxes (x, y, w, h) and scores, by level, row and column, from the operator's records in any order."""
-        hits = hits[np.lexsort((hits[:, 1], hits[:, 2], hits[:, 0]))]
-        windows = np.empty((len(hits), 4))
-        windows[:, :2], windows[:, 2:] = hits[:, 1:3], self.window
-        return np.rint(windows * self.scales[hits[:, :1]]).astype("int32"), hits[:, 3].copy().view("float32")
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,4 +35,4 @@ def plan_scan(
             break
         scales.append(factor)
         sizes.append((width, height))
-    return Scan(pack(sizes, (pad_x + _MARGIN, pad_y + _MARGIN), win_stride), np.array(scales), window)
+    return Scan(pack(sizes, (pad_x + _MARGIN, pad_y + _MARGIN), win_stride), np.array(scales))

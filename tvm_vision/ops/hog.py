@@ -76,18 +76,20 @@ class Scores(_Windows):
 class Hits(Request[te.Tensor]):
     """The windows of an atlas that lie within one padded level, and score at least the threshold.
 
-    The result is int32 [1, 1 + windows, 4]. It begins with the number of hits, in a row of its own so that one copy
+    The result is int32 [1, 1 + windows, 7]. It begins with the number of hits, in a row of its own so that one copy
     brings it and the hits to the host. A `record` for each follows, in no fixed order, and the rest is not written.
     """
 
     scores: te.Tensor
     pyramid: Pyramid
+    scales: te.Tensor
+    """For each level, how many of the picture's pixels one of its own stands for."""
     geometry: Geometry
     threshold: Expr
 
     @property
     def shape(self) -> tuple[int, Expr, int]:
-        return 1, 1 + self.scores.shape[1] * self.scores.shape[2], 4
+        return 1, 1 + self.scores.shape[1] * self.scores.shape[2], 7
 
     def passes(self, row: Expr, column: Expr) -> Expr:
         return self.scores[0, row, column] >= self.threshold
@@ -98,9 +100,10 @@ class Hits(Request[te.Tensor]):
         return tirx.all(x >= -pad_x, y >= -pad_y, x + width <= level.width + pad_x, y + height <= level.height + pad_y)
 
     def record(self, number: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:
-        """The level's number, the window's x and y in that level, and the bits of its score."""
-        corner = self._corner(self.pyramid.level(number), row, column)
-        return number, *corner, tirx.reinterpret("int32", self.scores[0, row, column])
+        """The level's number, the window's number in the atlas, its box (x, y, w, h), and the bits of its score."""
+        window = *self._corner(self.pyramid.level(number), row, column), *self.geometry.win_size
+        box = (tirx.nearbyint(cast(value, "float64") * self.scales[number]) for value in window)
+        return number, row * self.scores.shape[2] + column, *box, tirx.reinterpret("int32", self.scores[0, row, column])
 
     def _corner(self, level: Level, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         stride_x, stride_y = self.geometry.win_stride
@@ -174,8 +177,10 @@ def hog_scores(
 def hog_detect(
     inputs: Inputs, schedule: Schedule, geometry: Geometry, *, channels: int = 1, svm_dtype: str = "float32"
 ) -> Results:
-    """Goes as far as the hits. Their boxes, and the grouping of those, are left to the host."""
-    pyramid = Pyramid.declare(inputs, inputs.tensor("image", ["height", "width", channels], "uint8"), min(channels, 3))
+    """Goes as far as the hits, which are then grouped and clipped on the host."""
+    image = inputs.tensor("image", ["height", "width", channels], "uint8")
+    pyramid = Pyramid.declare(inputs, image, min(channels, 3), packed=channels > 1)
+    scales = inputs.tensor("scales", pyramid.levels.shape[:1], "float64")
     blocks = _blocks_of_atlas(pyramid, schedule(pyramid), geometry, inputs.scalar("l2hys_threshold", "float32"))
     scores = _scores(inputs, schedule, blocks, svm_dtype)
-    return {"hits": schedule(Hits(scores, pyramid, geometry, inputs.scalar("hit_threshold", "float32")))}
+    return {"hits": schedule(Hits(scores, pyramid, scales, geometry, inputs.scalar("hit_threshold", "float32")))}

@@ -14,8 +14,9 @@ from tvm import te, tirx
 from tvm.tirx.op import fma
 
 from .definition import Let, Request, Schedule, Tabulate
-from .expr import STORED, Expr, cast, select
+from .expr import STORED, Expr, cast, dtype_of, select
 from .hog_geometry import Axis, Geometry
+from .pyramid import unpack
 
 _ARCTANGENT = (-0.04432655554792128, 0.1555786518463281, -0.3258083974640975, 0.9997878412794807)
 """OpenCV's odd polynomial for 0 to 45 degrees, highest power first. Trained SVMs have its error built in."""
@@ -46,9 +47,9 @@ def unit_clamp(value: Expr) -> Expr:
 
 @attrs.frozen(eq=False)
 class Blocks(Request[te.Tensor]):
-    """The blocks of `image` [B, H, W, C], a step apart, as float32 [B, rows, columns, K] or planar [B, K, rows, columns].
+    """The blocks of `image`, a step apart, as float32 [B, rows, columns, K], or if planar [B, K, rows, columns].
 
-    K runs over [cell x][cell y][bin].
+    K runs over [cell x][cell y][bin]. The image is uint8 [B, H, W, C], or three channels packed as a `Pyramid` does it.
     """
 
     image: te.Tensor
@@ -62,7 +63,16 @@ class Blocks(Request[te.Tensor]):
 
     @property
     def channels(self) -> int:
+        return 3 if self._is_packed else self.elements
+
+    @property
+    def elements(self) -> int:
+        """How many along the image's last axis are read."""
         return min(int(self.image.shape[3]), 3)
+
+    @property
+    def _is_packed(self) -> bool:
+        return dtype_of(self.image) == "uint32"
 
     @property
     def rows(self) -> Expr:
@@ -84,6 +94,10 @@ class Blocks(Request[te.Tensor]):
 
     def source_column(self, x: Expr) -> Expr:
         return mirror(x + self.margin, self.image.shape[2])
+
+    def pixel(self, element: Callable[[int], Expr]) -> list[Expr]:
+        """A pixel's channels, given a way to read its elements."""
+        return [unpack(element(0), c) if self._is_packed else element(c) for c in range(self.channels)]
 
     def brightness(self, pixel: Expr) -> Expr:
         return tirx.sqrt(cast(pixel, "float32")) if self.geometry.gamma else cast(pixel, "float32")
@@ -155,20 +169,19 @@ class Blocks(Request[te.Tensor]):
         top, row, bottom = (let(self.source_row(y + i)) for i in (-1, 0, 1))
         left, column, right = (let(self.source_column(x + i)) for i in (-1, 0, 1))
 
-        def at(y: Expr, x: Expr, channel: int) -> Expr:
-            return self.brightness(self.image[b, y, x, channel])
+        def difference(after: tuple[Expr, Expr], before: tuple[Expr, Expr]) -> list[Expr]:
+            pixels = (self.pixel(lambda element: self.image[b, *at, element]) for at in (after, before))
+            return [self.brightness(a) - self.brightness(b) for a, b in zip(*pixels, strict=True)]
 
-        differences = [
-            (at(row, right, c) - at(row, left, c), at(bottom, column, c) - at(top, column, c))
-            for c in range(self.channels)
-        ]
+        dx, dy = difference((row, right), (row, left)), difference((bottom, column), (top, column))
+        differences = list(zip(dx, dy, strict=True))
         return self.gradient(differences, y, x, Arithmetic(let))._asdict()
 
     def _strongest(self, differences: list[tuple[Expr, Expr]], y: Expr, x: Expr, let: Let) -> tuple[Expr, ...]:
         """dx, dy and the squared length, of the channel where that is greatest.
 
-        Near-ties are common, so the lengths are rounded just as OpenCV rounds them. It gives a tie to the first channel,
-        but to the last in the tail of a row, which its vector loop leaves over.
+        Near-ties are common, so the lengths are rounded just as OpenCV rounds them. It gives a tie to the first
+        channel, but to the last in the tail of a row, which its vector loop leaves over.
         """
         best, *others = ((dx, dy, let(dx * dx + dy * dy)) for dx, dy in differences)
         for other in others:

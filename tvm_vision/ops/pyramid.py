@@ -54,16 +54,22 @@ class Pyramid(Request[te.Tensor]):
     width: Expr
     height: Expr
     channels: int
+    packed: bool = False
+    """Makes it uint32 [height, width, 1] instead, with a byte for each channel, so that a pixel moves in one piece."""
 
     @classmethod
-    def declare(cls, inputs: Inputs, image: te.Tensor, channels: int) -> "Pyramid":
+    def declare(cls, inputs: Inputs, image: te.Tensor, channels: int, packed: bool = False) -> "Pyramid":
         """Takes the fields of a `detect.atlas.Atlas` as the operator's next arguments."""
         levels = inputs.tensor("levels", ["level_count", len(Level._fields)], "int32")
-        return cls(image, levels, inputs.count("atlas_width"), inputs.count("atlas_height"), channels)
+        return cls(image, levels, inputs.count("atlas_width"), inputs.count("atlas_height"), channels, packed)
 
     @property
     def shape(self) -> tuple[Expr, Expr, int]:
-        return self.height, self.width, self.channels
+        return self.height, self.width, 1 if self.packed else self.channels
+
+    @property
+    def dtype(self) -> str:
+        return "uint32" if self.packed else "uint8"
 
     def level(self, number: Expr) -> Level:
         return Level(*(self.levels[number, field] for field in range(len(Level._fields))))
@@ -75,13 +81,21 @@ class Pyramid(Request[te.Tensor]):
     def row_tap(self, level: Level, y: Expr, let: Callable[[Expr], Expr]) -> Tap:
         return _tap(let(reflect(y - level.y, level.height)), level.height, self.image.shape[0], let)
 
-    def pixel(self, row: Tap, column: Tap, channel: Expr) -> Expr:
-        """Nothing is rounded before the end, so it makes no difference which axis is blended first."""
+    def pixel(self, row: Tap, column: Tap, read: Callable[[Expr, Expr, int], Expr]) -> list[Expr]:
+        """What the atlas holds along its last axis. `read(y, x, channel)` is `image`, or a quicker way to it.
 
-        def along_row(y: Expr) -> Expr:
-            return blend(column, lambda x: self.image[y, x, channel])
+        Nothing is rounded before the end, so it makes no difference which axis is blended first.
+        """
 
-        return rounded(blend(row, along_row))
+        def value(channel: int) -> Expr:
+            return rounded(blend(row, lambda y: blend(column, lambda x: read(y, x, channel))))
+
+        values = [value(channel) for channel in range(self.channels)]
+        return [sum(value << 8 * channel for channel, value in enumerate(values))] if self.packed else values
+
+
+def unpack(word: Expr, channel: int) -> Expr:
+    return cast(word, "int32") >> 8 * channel & 0xFF
 
 
 def blend(tap: Tap, read: Callable[[Expr], Expr]) -> Expr:
