@@ -1,6 +1,6 @@
 """Grouping boxes: a sweep along x that joins similar ones in a union-find forest.
 
-A detector has a few hundred hits, so one thread does it all. The detectors run it on the host, where the hits go anyway.
+A detector has a few hundred hits, so one thread does it all. Detectors run it on the host, where the hits go anyway.
 """
 
 from collections.abc import Callable, Iterator

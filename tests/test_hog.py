@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import tvm_vision as tv
+from tests.backends import map_arrays, to_torch
 from tests.pictures import in_order, load, needs_opencv4
 from tvm_vision.api.call import compiled
+from tvm_vision.runtime.places import place_of
+from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import linear_svm, picture
 
 STREETS = ["street600_bgr", "street100_gray"]
@@ -137,7 +140,27 @@ def test_every_window_of_a_padded_pyramid(once, rng, name):
     assert len(once.check("hog_detect", image, svm, params, tolerance=1e-5, **options)[0]) > 100
 
 
-@pytest.mark.parametrize(("width", "height"), [(64, 128), (255, 129), (256, 135), (257, 136), (513, 137), (71, 1025)])
+def test_a_pyramid_of_many_windows(once, rng):
+    params, stride, channels = GEOMETRIES["odd and oblong"]
+    options = {"scale": 1.3, "win_stride": stride, "hit_threshold": 0.5, "group_threshold": 0}
+    image, svm = picture(rng, 200, 700, channels), linear_svm(rng, params.descriptor_size)
+    assert len(once.check("hog_detect", image, svm, params, tolerance=1e-5, **options)[0]) > 1024
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_alpha_is_ignored_wherever_the_picture_starts(once, rng, offset):
+    image, svm = picture(rng, 90, 150, 4), linear_svm(rng)
+    memory = np.concatenate([np.zeros(offset, "uint8"), image.ravel()])
+    moved = (to_torch(memory) if once.name == "gpu" else memory)[offset:].reshape(image.shape)
+    found = map_arrays(
+        place_of(moved, "image").to_numpy, tv.hog_detect(moved, svm, hit_threshold=-9, group_threshold=0)
+    )
+    assert_same(found, tv.reference.hog_detect(image[..., :3], svm, hit_threshold=-9, group_threshold=0), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("width", "height"), [(64, 128), (255, 129), (256, 135), (257, 136), (329, 137), (513, 184), (71, 1025)]
+)
 def test_sizes_beside_a_tile(on, rng, width, height):
     image = picture(rng, width, height)
     on.check("hog", image, tolerance=1e-5)

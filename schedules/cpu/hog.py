@@ -10,7 +10,6 @@ from tvm_vision.ops.expr import Expr, unravel
 from tvm_vision.ops.hog import Descriptors, Hits, Scores
 
 from .. import ir
-from ..hits import list_hits
 from .vectors import lanes
 
 if TYPE_CHECKING:
@@ -87,8 +86,17 @@ def _score_tile(request: Scores, result: ir.Array, b: Expr, rows: list[Expr], le
 
 
 def hits(request: Hits, schedule: "CpuSchedule") -> te.Tensor:
-    def increment(hits: ir.Array) -> Expr:
-        hits[0, 0, 0] += 1
-        return ir.let(hits[0, 0, 0])
-
-    return list_hits(request, ir.loop, increment)
+    _, rows, columns = request.scores.shape
+    with ir.Program("hog_hits") as program:
+        result = program.array("hits", request.shape, "int32")
+        for field in ir.loop(request.shape[2]):
+            result[0, 0, field] = 0
+        for window in ir.loop(rows * columns):
+            with ir.when(request.passes(window)):
+                row, column = map(ir.let, unravel(window, (rows, columns)))
+                for number in ir.loop(request.pyramid.levels.shape[0]):
+                    with ir.when(request.lies_in(request.pyramid.level(number), row, column)):
+                        result[0, 0, 0] += 1
+                        for field, value in enumerate(request.record(number, row, column)):
+                            result[0, result[0, 0, 0], field] = value
+    return result.tensor

@@ -1,5 +1,6 @@
 """What becomes of HOG blocks on the GPU: descriptors, scores and hits."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
@@ -9,18 +10,20 @@ from tvm.tirx.op import fma
 
 from tvm_vision.ops.expr import Expr, unravel
 from tvm_vision.ops.hog import Descriptors, Hits, Scores
+from tvm_vision.ops.pyramid import Level
 
 from .. import ir
-from ..hits import list_hits
 from .hog_blocks import on_host
-from .threads import WARP, Block, kernel, shuffle
+from .threads import WARP, Block, ballot, kernel, pop_bit
 
 if TYPE_CHECKING:
     from . import CudaSchedule
 
 _STAGED_WEIGHTS = 10240
 _WEIGHTS_A_LOAD = 4
-_LONGEST_REACH, _MOST_TOTALS = 12, 96
+_UNROLLED_BLOCKS = 128
+_RESIDENT_WARPS = 16
+_THREADS = 256
 
 
 @attrs.frozen
@@ -29,18 +32,25 @@ class HogScoresConfig:
     """The windows that a thread scores."""
     warps: int = 12
     """They share out the values of a block, so that one picture at one scale fills the GPU."""
-    resident: int = 1
-    exchange: bool = True
+    many_windows: int = 100_000
+    """From here on the GPU is full anyway, and the next two settings hold, which load less for the same sums."""
+    rows_for_many: int = 16
+    warps_for_many: int = 4
 
-    candidates: ClassVar = {"rows": (4, 8, 12, 16), "warps": (4, 6, 9, 12), "resident": (1, 2)}
+    candidates: ClassVar = {
+        "rows": (4, 6, 7, 8, 10),
+        "warps": (9, 12, 18),
+        "rows_for_many": (12, 16, 20, 24),
+        "warps_for_many": (2, 4, 6),
+    }
 
 
 def descriptors(request: Descriptors, schedule: "CudaSchedule") -> te.Tensor:
     """A block of threads copies a window."""
-    (batch, rows, columns), length, threads = request.grid, request.geometry.descriptor_length, 256
+    (batch, rows, columns), length = request.grid, request.geometry.descriptor_length
     with ir.Program("hog_descriptors") as program:
         result = program.array("descriptors", request.shape, "float32")
-        with kernel(batch * rows * columns, threads) as block:
+        with kernel(batch * rows * columns, _THREADS) as block:
             b, row, column = map(ir.let, unravel(block.index, request.grid))
             window = ir.let(row * columns + column)
             for d in block.share(length):
@@ -50,60 +60,51 @@ def descriptors(request: Descriptors, schedule: "CudaSchedule") -> te.Tensor:
 
 
 def scores(request: Scores, schedule: "CudaSchedule") -> te.Tensor:
-    config, y = schedule.config(HogScoresConfig), request.geometry.y
+    config, y, rows = schedule.config(HogScoresConfig), request.geometry.y, request.grid[1]
+    apart, are_many = y.block_stride // y.step, math.prod(request.grid) >= config.many_windows
     with ir.Program("hog_scores") as program:
         result = program.array("scores", request.grid, "float32")
         with ir.cases() as case:
-            with case(request.grid[1] >= config.rows * y.block_stride // y.step):
-                _convolve(request, config, result, config.rows)
+            with case(tirx.all(are_many, rows >= config.rows_for_many * apart)):
+                _convolve(request, result, config.rows_for_many, config.warps_for_many)
+            with case(rows >= config.rows * apart):
+                _convolve(request, result, config.rows, config.warps)
             with case():
-                _convolve(request, config, result, 1)
+                _convolve(request, result, 1, config.warps)
     return result.tensor
 
 
-def _convolve(request: Scores, config: HogScoresConfig, result: ir.Array, tall: int) -> None:
-    """A thread works for `tall` windows that are a block stride below one another, and so share most of their blocks.
+def _convolve(request: Scores, result: ir.Array, tall: int, warps: int) -> None:
+    """A thread scores `tall` windows that are a block stride below one another, and so share most of their blocks.
 
-    If neighbouring windows begin at neighbouring blocks, it also keeps to one column of blocks, and works for every
-    window that has a part of it. The lanes exchange those parts at the end, and the last few have no window of their own.
+    It loads a column of values once and uses it for all of them. The lanes of a warp take windows side by side.
     """
     (batch, rows, columns), x, y = request.grid, request.geometry.x, request.geometry.y
-    length, reach = request.geometry.block_length, x.place(0, x.blocks - 1)
-    exchanges = (
-        config.exchange and x.win_stride == x.step and reach <= _LONGEST_REACH and x.blocks * tall <= _MOST_TOTALS
-    )
-    owners, parts = (WARP - reach, x.blocks) if exchanges else (WARP, 1)
-    apart, warps = y.block_stride // y.step if tall > 1 else 1, min(config.warps, length)
-    groups, across = (
-        on_host(tirx.ceildiv(rows, tall * apart)),
-        on_host(request.source.columns if exchanges else columns),
-    )
-    jobs = on_host(batch * groups * apart * across)
-    with kernel(tirx.ceildiv(jobs, owners), warps * WARP, config.resident) as block:
-        job = ir.let(block.index * owners + block.lane)
-        b, group, phase, column = map(ir.let, unravel(tirx.min(job, jobs - 1), (batch, groups, apart, across)))
+    apart, warps = y.block_stride // y.step if tall > 1 else 1, min(warps, request.geometry.block_length)
+    grid = batch, on_host(tirx.ceildiv(rows, tall * apart)), apart, on_host(columns)
+    jobs = on_host(math.prod(grid))
+    with kernel(tirx.ceildiv(jobs, WARP), warps * WARP, max(_RESIDENT_WARPS // warps, 1)) as block:
+        job = ir.let(block.index * WARP + block.lane)
+        b, group, phase, column = map(ir.let, unravel(tirx.min(job, jobs - 1), grid))
         # The last group is moved up to end with the last row.
         first = ir.let(group * tall * apart)
         top, weight = ir.let(tirx.min(first, rows - tall * apart) + phase), _stage_weights(request, block)
-        totals = ir.local("totals", (parts, tall), "float32")
-        for part in ir.unroll(parts):
-            for r in ir.unroll(tall):
-                totals[part, r] = 0
-        for k in ir.loop(block.warp, length, warps):
-            for i in ir.unroll(x.blocks) if exchanges or x.blocks * y.blocks <= 128 else ir.loop(x.blocks):
-                source, part = (column, i) if exchanges else (x.place(column, i), 0)
-                for j in ir.unroll(y.blocks):
-                    for r in ir.unroll(tall):
-                        value = request.blocks[b, k, y.place(top + r * apart, j), source]
-                        totals[part, r] = fma(value, weight(i, j, k), totals[part, r])
-        shares = block.shared("shares", (warps, tall, WARP), "float32")
+        totals = ir.local("totals", tall, "float32")
         for r in ir.unroll(tall):
-            others = [shuffle(totals[i, r], block.lane + x.place(0, i)) for i in range(1, parts)]
-            shares[block.warp, r, block.lane] = sum(others, start=totals[0, r])
+            totals[r] = 0
+        for k in ir.loop(block.warp, request.geometry.block_length, warps):
+            for i in (ir.unroll if x.blocks * y.blocks <= _UNROLLED_BLOCKS else ir.loop)(x.blocks):
+                for j in (ir.unroll if y.blocks <= _UNROLLED_BLOCKS // 4 else ir.loop)(y.blocks):
+                    for r in ir.unroll(tall):
+                        value = request.blocks[b, k, y.place(top + r * apart, j), x.place(column, i)]
+                        totals[r] = fma(value, weight(i, j, k), totals[r])
+        parts = block.shared("parts", (warps, tall, WARP), "float32")
+        for r in ir.unroll(tall):
+            parts[block.warp, r, block.lane] = totals[r]
         block.sync()
         for r in ir.loop(block.warp, tall, warps):
-            with ir.when(tirx.all(block.lane < owners, job < jobs, column < columns, top + r * apart >= first)):
-                score = sum((shares[warp, r, block.lane] for warp in range(warps)), start=request.bias)
+            with ir.when(job < jobs, top + r * apart >= first):
+                score = sum((parts[warp, r, block.lane] for warp in range(warps)), start=request.bias)
                 result[b, top + r * apart, column] = score
 
 
@@ -133,7 +134,22 @@ def _stage_weights(request: Scores, block: Block) -> Callable[[Expr, Expr, Expr]
 
 
 def hits(request: Hits, schedule: "CudaSchedule") -> te.Tensor:
-    def increment(hits: ir.Array) -> Expr:
-        return ir.let(tirx.call_extern("int32", "atomicAdd", tirx.address_of(hits[0, 0, 0]), 1)) + 1
-
-    return list_hits(request, schedule.each, increment)
+    """Few windows pass, so only those look for their level. The whole warp helps, with a level to each lane."""
+    _, rows, columns = request.scores.shape
+    with ir.Program("hog_hits") as program:
+        result = program.array("hits", request.shape, "int32")
+        for field in schedule.each(request.shape[2]):
+            result[0, 0, field] = 0
+        windows, grid = on_host(rows * columns), (rows, on_host(columns))
+        with kernel(tirx.ceildiv(windows, _THREADS), _THREADS) as block:
+            own = ir.let(block.index * _THREADS + block.thread)
+            passed = ir.variable(ballot(tirx.all(own < windows, request.passes(tirx.min(own, windows - 1)))))
+            with ir.repeat(passed.value != 0):
+                row, column = map(ir.let, unravel(own - block.lane + pop_bit(passed), grid))
+                for number in ir.loop(block.lane, request.pyramid.levels.shape[0], WARP):
+                    level = Level(*map(ir.let, request.pyramid.level(number)))
+                    with ir.when(request.lies_in(level, row, column)):
+                        before = ir.let(tirx.call_extern("int32", "atomicAdd", tirx.address_of(result[0, 0, 0]), 1))
+                        for field, value in enumerate(request.record(number, row, column)):
+                            result[0, before + 1, field] = value
+    return result.tensor

@@ -33,19 +33,21 @@ _PARTS = 4
 """The lanes that normalise one block together."""
 _GROUP = WARP // _PARTS
 _MOST_SUMS, _MOST_THREADS, _MOST_UNROLLED = 80, 512, 256
-_REGISTERS, _MULTIPROCESSORS = 65536, 132
+_REGISTERS, _RESIDENT_THREADS = 65536, 1024
+_MULTIPROCESSORS = 132
+"""An H100's. On another GPU the strips merely come out less even."""
 
 
 @attrs.frozen
 class HogBlocksConfig:
-    pixels: int = 256
+    pixels: int = 320
     """The width of a strip."""
     longest_strip: int = 24
     """In rows of blocks. A strip begins with pixels that the one above also reads, so longer ones waste less."""
-    spare_registers: int = 36
+    spare_registers: int = 56
     """What a thread may use beside its column sums, which decides how many blocks share a multiprocessor."""
 
-    candidates: ClassVar = {"pixels": (64, 128, 256), "longest_strip": (8, 16, 24, 48), "spare_registers": (20, 36, 60)}
+    candidates: ClassVar = {"pixels": (128, 192, 256, 320), "longest_strip": (12, 24, 48), "spare_registers": (36, 56)}
 
 
 class _Tiling(NamedTuple):
@@ -112,9 +114,11 @@ def _approximate(operation: str, value: Expr) -> Expr:
     return cuda_func_call(f"quick_{operation}", value, source_code=source, return_type="float32")
 
 
-_QUICK = Arithmetic(
-    ir.let, lambda a: a * _approximate("rsqrt", tirx.max(a, 1e-30)), lambda a, b: a * _approximate("rcp", b)
-)
+def _root(value: Expr) -> Expr:
+    return value * _approximate("rsqrt", tirx.max(value, 1e-30))
+
+
+_QUICK = Arithmetic(ir.let, _root, lambda a, b: a * _approximate("rcp", b))
 
 
 def blocks(request: Blocks, schedule: "CudaSchedule") -> te.Tensor:
@@ -122,7 +126,7 @@ def blocks(request: Blocks, schedule: "CudaSchedule") -> te.Tensor:
     tiling = _Tiling.choose(request.geometry, config)
     if not tiling.fits(schedule.shared_bytes):
         return request.in_stages(schedule)
-    resident = max(min(_REGISTERS // (tiling.sums + config.spare_registers), 1280) // tiling.threads, 1)
+    resident = max(min(_REGISTERS // (tiling.sums + config.spare_registers), _RESIDENT_THREADS) // tiling.threads, 1)
     batch, tiles = request.image.shape[0], tirx.ceildiv(request.columns, tiling.across)
     rows = tirx.ceildiv(request.rows, tiling.phases)
     longest = config.longest_strip if tiling.walk == tiling.span else 1

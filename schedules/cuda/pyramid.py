@@ -24,18 +24,18 @@ _Read = Callable[[Expr, Expr, int], Expr]
 
 @attrs.frozen
 class PyramidConfig:
-    warps: int = 4
+    warps: int = 2
     rows_in_flight: int = 4
     """Rows whose loads are issued before any is stored. It divides 32."""
-    resident: int = 8
-    spread: int = 3
+    resident: int = 16
+    spread: int = 2
     """Each level gets blocks for this many times the mean level's tiles. Those of a larger level take several."""
 
     candidates: ClassVar = {
         "warps": (2, 4, 8),
         "rows_in_flight": (2, 4, 8),
-        "resident": (4, 8, 12),
-        "spread": (2, 3, 6),
+        "resident": (4, 8, 16),
+        "spread": (1, 2, 3),
     }
 
 

@@ -130,5 +130,5 @@ def _download(place: Place, hits: Array) -> tuple[np.ndarray, np.ndarray]:
     rows = place.to_numpy(place.leading(hits, min(hits.shape[1], _HITS_IN_FIRST_COPY)))
     end = 1 + int(rows[0, 0])
     rows = (rows if end <= len(rows) else place.to_numpy(place.leading(hits, end)))[1:end]
-    rows = rows.take(np.lexsort((rows[:, 1], rows[:, 0])), 0)
+    rows = rows.take(rows.view("int64")[:, 0].argsort(), 0)
     return rows[:, 2:6], rows[:, 6].copy().view("float32")

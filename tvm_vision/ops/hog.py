@@ -76,7 +76,7 @@ class Scores(_Windows):
 class Hits(Request[te.Tensor]):
     """The windows of an atlas that lie within one padded level, and score at least the threshold.
 
-    The result is int32 [1, 1 + windows, 7]. It begins with the number of hits, in a row of its own so that one copy
+    The result is int32 [1, 1 + windows, 8]. It begins with the number of hits, in a row of its own so that one copy
     brings it and the hits to the host. A `record` for each follows, in no fixed order, and the rest is not written.
     """
 
@@ -89,10 +89,11 @@ class Hits(Request[te.Tensor]):
 
     @property
     def shape(self) -> tuple[int, Expr, int]:
-        return 1, 1 + self.scores.shape[1] * self.scores.shape[2], 7
+        return 1, 1 + self.scores.shape[1] * self.scores.shape[2], 8
 
-    def passes(self, row: Expr, column: Expr) -> Expr:
-        return self.scores[0, row, column] >= self.threshold
+    def passes(self, window: Expr) -> Expr:
+        """By a number that runs over the rows. The memory is compact, so no division is needed."""
+        return self.scores[0, 0, window] >= self.threshold
 
     def lies_in(self, level: Level, row: Expr, column: Expr) -> Expr:
         (x, y), (width, height) = self._corner(level, row, column), self.geometry.win_size
@@ -100,10 +101,14 @@ class Hits(Request[te.Tensor]):
         return tirx.all(x >= -pad_x, y >= -pad_y, x + width <= level.width + pad_x, y + height <= level.height + pad_y)
 
     def record(self, number: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:
-        """The level's number, the window's number in the atlas, its box (x, y, w, h), and the bits of its score."""
+        """The window's number, the level's number, the box (x, y, w, h), the bits of the score, and a zero.
+
+        Read as one int64, the first two put the hits in OpenCV's order.
+        """
         window = *self._corner(self.pyramid.level(number), row, column), *self.geometry.win_size
         box = (tirx.nearbyint(cast(value, "float64") * self.scales[number]) for value in window)
-        return number, row * self.scores.shape[2] + column, *box, tirx.reinterpret("int32", self.scores[0, row, column])
+        score = tirx.reinterpret("int32", self.scores[0, row, column])
+        return row * self.scores.shape[2] + column, number, *box, score, 0
 
     def _corner(self, level: Level, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         stride_x, stride_y = self.geometry.win_stride
