@@ -142,7 +142,7 @@ def test_every_window_of_a_padded_pyramid(once, rng, name):
 
 def test_a_pyramid_of_many_windows(once, rng):
     params, stride, channels = GEOMETRIES["odd and oblong"]
-    options = {"scale": 1.3, "win_stride": stride, "hit_threshold": 0.5, "group_threshold": 0}
+    options = {"scale": 1.3, "win_stride": stride, "hit_threshold": 0.25, "group_threshold": 0}
     image, svm = picture(rng, 200, 700, channels), linear_svm(rng, params.descriptor_size)
     assert len(once.check("hog_detect", image, svm, params, tolerance=1e-5, **options)[0]) > 1024
 
@@ -237,6 +237,7 @@ def test_params_are_values():
         ({"block_stride": (0, 8)}, "block_stride: expected an integer from 1"),
         ({"win_size": (64, 8192)}, "win_size: expected at most 4096"),
         ({"cell_size": 8}, r"cell_size: expected \(width, height\), got 8"),
+        ({"win_size": (4096, 4096), "block_stride": (1, 1), "cell_size": (1, 1)}, "a descriptor: expected at most"),
         ({"nbins": 0}, "nbins: expected an integer from 1 to 256, got 0"),
         ({"win_sigma": 0}, "win_sigma: expected a positive number"),
         ({"l2hys_threshold": np.nan}, "l2hys_threshold: expected a number"),

@@ -1,7 +1,7 @@
 """From pixels to normalised HOG blocks on the CPU.
 
 A job walks down a strip of the picture a row at a time, and adds each row's votes to the column sums of the blocks that
-it is part of. All it keeps fits the first-level cache.
+it is part of. With a usual geometry, all it keeps fits the first-level cache.
 
 A row is stored as [phase, lane], for the column `lane * step + phase`. The same pixel of neighbouring blocks then lies
 side by side, so every stage, the sums along a block and the normalisation too, runs on whole vectors.
@@ -24,6 +24,9 @@ from .vectors import lanes, lanes_with_let
 if TYPE_CHECKING:
     from . import CpuSchedule
 
+_MOST_KEPT = 1 << 22
+"""The values in one of a job's arrays."""
+
 
 @attrs.frozen
 class HogBlocksConfig:
@@ -39,6 +42,8 @@ def blocks(request: Blocks, schedule: "CpuSchedule") -> te.Tensor:
     config, x, y = schedule.config(HogBlocksConfig), request.geometry.x, request.geometry.y
     overhang = (x.block - 1) // x.step
     width = config.lanes * max(-(-2 * overhang // config.lanes), 1)
+    if width * max(_depth(y) * _phases(x), x.cells) * request.geometry.planes > _MOST_KEPT:
+        return request.in_stages(schedule)
     across = width - overhang
     grid = request.image.shape[0], tirx.ceildiv(request.rows, config.strip), tirx.ceildiv(request.columns, across)
     with ir.Program("hog_blocks") as program:
@@ -64,6 +69,15 @@ def blocks(request: Blocks, schedule: "CpuSchedule") -> te.Tensor:
     return result.tensor
 
 
+def _phases(x: Axis) -> int:
+    return min(x.step, x.block)
+
+
+def _depth(y: Axis) -> int:
+    """The rows of blocks that are being summed at once."""
+    return -(-y.block // y.step)
+
+
 def _weights(axis: Axis) -> ir.Array:
     table = ir.local("weights", (axis.cells, axis.block), "float32")
     for cell in ir.loop(axis.cells):
@@ -78,7 +92,7 @@ class _Strip:
     def __init__(self, request: Blocks, width: int, origin: tuple[Expr, Expr, Expr]) -> None:
         self._request, self._width, (self._b, self._top, self._left) = request, width, origin
         geometry, x, y = request.geometry, request.geometry.x, request.geometry.y
-        self._phases, self._depth = min(x.step, x.block), -(-y.block // y.step)
+        self._phases, self._depth = _phases(x), _depth(y)
         self._down, self._along = _weights(y), _weights(x)
         self._sources = ir.local("sources", (self._phases + 2, width), "int32")
         self._pixels = ir.local("pixels", (3, request.channels, self._phases + 2, width), "float32")

@@ -3,6 +3,7 @@
 LLVM will not vectorise a loop with a float product in it, because of the fence that keeps the product unfused.
 """
 
+import math
 from collections.abc import Iterator
 
 from tvm import tirx
@@ -13,11 +14,15 @@ from tvm_vision.ops.expr import Expr, dtype_of
 
 from .. import ir
 
+_WIDEST = 32
+
 
 def lanes(count: int) -> Iterator[Expr]:
-    """A loop whose iterations are the lanes of one vector. Its body has nothing but stores."""
-    with T.vectorized(0, count) as lane:
-        yield lane
+    """A loop whose iterations are the lanes of vectors. Its body has nothing but stores."""
+    width = count if count <= _WIDEST else math.gcd(count, _WIDEST)
+    for first in ir.loop(0, count, width) if width < count else [0]:
+        with T.vectorized(0, width) as lane:
+            yield first + lane
 
 
 def lanes_with_let(count: int) -> Iterator[tuple[Expr, Let]]:
@@ -30,8 +35,9 @@ def lanes_with_let(count: int) -> Iterator[tuple[Expr, Let]]:
         vector[lane] = value
         return vector[lane]
 
-    with ir.aside() as loop, T.vectorized(0, count) as lane:
-        yield lane, let
+    with ir.aside() as loop:
+        for lane in lanes(count):
+            yield lane, let
     for buffer in buffers:
         ir.include(tirx.AllocBuffer(buffer))
     ir.include(loop.get())

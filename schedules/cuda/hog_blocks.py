@@ -108,7 +108,7 @@ class _Tiling(NamedTuple):
 
 
 def _approximate(operation: str, value: Expr) -> Expr:
-    """The "rsqrt" or "rcp" of a normal number, in one instruction. CUDA's own functions add three for subnormal ones."""
+    """The "rsqrt" or "rcp" of a normal number, in one instruction. CUDA's functions add three for subnormal ones."""
     body = f'asm("{operation}.approx.ftz.f32 %0,%0;" : "+f"(a)); return a;'
     source = f"__device__ inline float quick_{operation}(float a) {{ {body} }}\n"
     return cuda_func_call(f"quick_{operation}", value, source_code=source, return_type="float32")

@@ -43,7 +43,7 @@ def _detect(image: Any, svm: Any, threshold: float, group_threshold: int) -> tup
 
 
 def _check_scores(result: torch.Tensor, *inputs: torch.Tensor) -> None:
-    assert_same(*on_host(result), tv.reference.hog_scores(*on_host(*inputs)), 1e-5)
+    assert_same(on_host(result)[0], tv.reference.hog_scores(*on_host(*inputs)), 1e-5)
 
 
 def _check_detections(result: Any, image: Any, svm: Any, threshold: float, group_threshold: int) -> None:
@@ -54,7 +54,7 @@ def _check_detections(result: Any, image: Any, svm: Any, threshold: float, group
         scores = tv.reference.hog_scores(
             resize(image, (round(_WIDTH / 1.05**level), round(_HEIGHT / 1.05**level))), svm
         )
-        is_found = np.isclose(scores[scores >= threshold, None], *on_host(result[1]), rtol=0, atol=1e-5).any(1)
+        is_found = np.isclose(scores[scores >= threshold, None], on_host(*result)[1], rtol=0, atol=1e-5).any(1)
         require(is_found.all(), f"a hit of level {level} is missing")
 
 

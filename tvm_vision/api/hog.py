@@ -75,7 +75,8 @@ def hog_detect(
     group_threshold = checks.integer("group_threshold", group_threshold)
     strides = options["win_stride"], params.block_stride
     if scan := plan_scan((width, height), params.win_size, *strides, padding, scale, params.nlevels):
-        image, (levels, *atlas_size) = place.reshape(image, (height, width, channels)), scan.atlas
+        image = image if len(image.shape) == 3 else place.reshape(image, (height, width, 1))
+        levels, *atlas_size = scan.atlas
         arguments = image, place.constant(levels), *atlas_size, place.constant(scan.scales), params.l2hys_threshold, svm
         (hits,) = call(place, "hog_detect", *arguments, hit_threshold, svm_dtype=svm_dtype, **options)
         boxes, scores = _download(place, hits)

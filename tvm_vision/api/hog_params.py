@@ -7,13 +7,14 @@ from typing import Any
 
 import attrs
 
+from tvm_vision.runtime.signature import check_size
+
 from . import checks
 
 Size = tuple[int, int]
 
 MAX_SIDE = 4096
 """Of a window, a block, a cell or a stride."""
-_MAX_BLOCK_VALUES = 1 << 24
 
 
 def side_pair(name: str, value: Any, least: int = 1) -> Size:
@@ -24,18 +25,19 @@ def side_pair(name: str, value: Any, least: int = 1) -> Size:
 
 
 def _positive(name: str, value: Any) -> float:
-    if not 0 < (number := checks.real(name, value)) < math.inf:
-        raise ValueError(f"{name}: expected a positive number, got {number}")
+    if not 1e-9 <= (number := checks.real(name, value)) <= 1e9:
+        raise ValueError(f"{name}: expected a positive number, from 1e-9 to 1e9, got {number}")
     return number
 
 
-def _named(check: Callable[..., Any], **limits: int) -> Any:
-    """A check as a converter, which gives it the field's name."""
-    return attrs.Converter(lambda value, field: check(field.name, value, **limits), takes_field=True)
-
-
-def _sigma(name: str, value: Any) -> float | None:
-    return None if value in (None, -1) else _positive(name, value)
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("win_size", "block_size", "block_stride", "cell_size"), side_pair),
+    **dict.fromkeys(("gamma", "signed_gradient"), lambda _, value: bool(value)),
+    "nbins": functools.partial(checks.integer, least=1, most=256),
+    "win_sigma": lambda name, value: None if value in (None, -1) else _positive(name, value),
+    "l2hys_threshold": _positive,
+    "nlevels": functools.partial(checks.integer, least=1, most=1024),
+}
 
 
 @attrs.frozen(cache_hash=True)
@@ -46,23 +48,25 @@ class HogParams:
     with a histogram of `nbins` directions.
     """
 
-    win_size: Size = attrs.field(default=(64, 128), converter=_named(side_pair))
-    block_size: Size = attrs.field(default=(16, 16), converter=_named(side_pair))
-    block_stride: Size = attrs.field(default=(8, 8), converter=_named(side_pair))
-    cell_size: Size = attrs.field(default=(8, 8), converter=_named(side_pair))
-    nbins: int = attrs.field(default=9, converter=_named(checks.integer, least=1, most=256))
-    gamma: bool = attrs.field(default=True, converter=bool)
+    win_size: Size = (64, 128)
+    block_size: Size = (16, 16)
+    block_stride: Size = (8, 8)
+    cell_size: Size = (8, 8)
+    nbins: int = 9
+    gamma: bool = True
     """Whether gradients are taken of the pixels' square roots."""
-    signed_gradient: bool = attrs.field(default=False, converter=bool, kw_only=True)
+    signed_gradient: bool = attrs.field(default=False, kw_only=True)
     """Whether the bins cover 360 degrees, and not 180."""
-    win_sigma: float | None = attrs.field(default=None, converter=_named(_sigma), kw_only=True)
+    win_sigma: float | None = attrs.field(default=None, kw_only=True)
     """The width of the Gaussian over a block. None, or OpenCV's -1, means (block width + block height) / 8."""
-    l2hys_threshold: float = attrs.field(default=0.2, converter=_named(_positive), kw_only=True)
+    l2hys_threshold: float = attrs.field(default=0.2, kw_only=True)
     """Where a block's values are clipped between its two normalisations."""
-    nlevels: int = attrs.field(default=64, converter=_named(checks.integer, least=1, most=1024), kw_only=True)
+    nlevels: int = attrs.field(default=64, kw_only=True)
     """The most scales that `hog_detect` tries."""
 
     def __attrs_post_init__(self) -> None:
+        for name, check in _CHECKS.items():
+            object.__setattr__(self, name, check(name, getattr(self, name)))
         sizes = zip(self.win_size, self.block_size, self.block_stride, self.cell_size, strict=True)
         for side, (window, block, stride, cell) in zip(("width", "height"), sizes, strict=True):
             if block % cell:
@@ -73,8 +77,7 @@ class HogParams:
                     f"win_size: expected a {side} of the block's {block} plus a multiple of the block stride {stride}, "
                     f"such as {below} or {below + stride}, got {window}"
                 )
-        if (values := self.block_size[0] * self.block_size[1] * self.nbins) > _MAX_BLOCK_VALUES:
-            raise ValueError(f"block_size: expected at most {_MAX_BLOCK_VALUES:,} for pixels x nbins, got {values:,}")
+        check_size("a descriptor", [self.descriptor_size])
 
     @functools.cached_property
     def descriptor_size(self) -> int:
