@@ -13,7 +13,6 @@ from tvm_vision.ops.hog import Descriptors, Hits, Scores
 from tvm_vision.ops.pyramid import Level
 
 from .. import ir
-from .hog_blocks import on_host
 from .threads import WARP, Block, ballot, kernel, pop_bit
 
 if TYPE_CHECKING:
@@ -81,8 +80,8 @@ def _convolve(request: Scores, result: ir.Array, tall: int, warps: int) -> None:
     """
     (batch, rows, columns), x, y = request.grid, request.geometry.x, request.geometry.y
     apart, warps = y.block_stride // y.step if tall > 1 else 1, min(warps, request.geometry.block_length)
-    grid = batch, on_host(tirx.ceildiv(rows, tall * apart)), apart, on_host(columns)
-    jobs = on_host(math.prod(grid))
+    grid = batch, ir.host_let(tirx.ceildiv(rows, tall * apart)), apart, ir.host_let(columns)
+    jobs = ir.host_let(math.prod(grid))
     with kernel(tirx.ceildiv(jobs, WARP), warps * WARP, max(_RESIDENT_WARPS // warps, 1)) as block:
         job = ir.let(block.index * WARP + block.lane)
         b, group, phase, column = map(ir.let, unravel(tirx.min(job, jobs - 1), grid))
@@ -140,7 +139,7 @@ def hits(request: Hits, schedule: "CudaSchedule") -> te.Tensor:
         result = program.array("hits", request.shape, "int32")
         for field in schedule.each(request.shape[2]):
             result[0, 0, field] = 0
-        windows, grid = on_host(rows * columns), (rows, on_host(columns))
+        windows, grid = ir.host_let(rows * columns), (rows, ir.host_let(columns))
         with kernel(tirx.ceildiv(windows, _THREADS), _THREADS) as block:
             own = ir.let(block.index * _THREADS + block.thread)
             passed = ir.variable(ballot(tirx.all(own < windows, request.passes(tirx.min(own, windows - 1)))))

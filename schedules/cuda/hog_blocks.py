@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import attrs
 from tvm import te, tirx
 from tvm.backend.cuda.op import cuda_func_call
-from tvm.script.ir_builder import tirx as T
 from tvm.tirx.op import fma
 
 from tvm_vision.ops.expr import Expr, cast, select, unravel
@@ -132,8 +131,8 @@ def blocks(request: Blocks, schedule: "CudaSchedule") -> te.Tensor:
     longest = config.longest_strip if tiling.walk == tiling.span else 1
     with ir.Program("hog_blocks") as program:
         result = program.array("blocks", request.shape, "float32")
-        length = on_host(_strip_length(batch * tiling.phases * tiles * rows, longest, resident * _MULTIPROCESSORS))
-        grid = batch, on_host(tirx.ceildiv(rows, length)), tiling.phases, on_host(tiles)
+        length = ir.host_let(_strip_length(batch * tiling.phases * tiles * rows, longest, resident * _MULTIPROCESSORS))
+        grid = batch, ir.host_let(tirx.ceildiv(rows, length)), tiling.phases, ir.host_let(tiles)
         with kernel(math.prod(grid), tiling.threads, resident) as block:
             b, strip, phase, tile = map(ir.let, unravel(block.index, grid))
             first_column = ir.let(tile * tiling.across)
@@ -151,11 +150,6 @@ def blocks(request: Blocks, schedule: "CudaSchedule") -> te.Tensor:
                     block.sync()
                     _normalise(request, tiling, block, histograms, result, (b, row, first_column))
     return result.tensor
-
-
-def on_host(size: Expr) -> Expr:
-    """Has a size worked out once, before a launch, and not by every thread. Unsigned, TVM leaves it there."""
-    return cast(T.Bind(cast(size, "uint32")), "int32")
 
 
 def _strip_length(rows: Expr, longest: int, wave: int) -> Expr:
