@@ -141,7 +141,7 @@ def blocks(request: Blocks, schedule: "CudaSchedule") -> te.Tensor:
             column_sums, histograms = (block.shared("tile", shape, "float32") for shape in tiling.shared_shapes)
             walker = _Walker(request, tiling, block, (b, first_row, first_column))
             for turn in ir.loop(count + tiling.depth - 1):
-                # Readers of the column sums have passed the second barrier, and of the histograms the first.
+                # Each barrier publishes one array, and shows that the other one has been read.
                 walker.advance(column_sums)
                 with ir.when(turn >= tiling.depth - 1):
                     row = ir.let(first_row + (turn - tiling.depth + 1) * tiling.phases)

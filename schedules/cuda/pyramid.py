@@ -14,12 +14,10 @@ from tvm_vision.ops.expr import Expr, as_expr, select
 from tvm_vision.ops.pyramid import Level, Pyramid, Tap, unpack
 
 from .. import ir
-from .threads import WARP, kernel, shuffle
+from .threads import WARP, Block, kernel, shuffle
 
 if TYPE_CHECKING:
     from . import CudaSchedule
-
-_Read = Callable[[Expr, Expr, int], Expr]
 
 
 @attrs.frozen
@@ -52,42 +50,42 @@ def pyramid(request: Pyramid, schedule: "CudaSchedule") -> te.Tensor:
             across = ir.let(tirx.ceildiv(level.right - level.left, span))
             for tile in ir.loop(block.index % blocks, across * tirx.ceildiv(level.bottom - level.top, WARP), blocks):
                 x = ir.let(level.left + tile % across * span + block.thread)
-                top = ir.let(level.top + tile // across * WARP)
-                taps = request.column_tap(level, x, ir.let), request.row_tap(level, top + block.lane, ir.let)
-                rows = ir.let(select(x < level.right, tirx.min(level.bottom - top, WARP), 0))
-                with ir.cases() as case:
-                    if request.image.shape[2] == 4:
-                        with case(
-                            tirx.call_pure_extern("uint64", "(size_t)&", as_expr(request.image[0, 0, 0])) % 4 == 0
-                        ):
-                            _fill(request, config, atlas, level, (top, x, rows), taps, _by_words(request.image))
-                    with case():
-                        _fill(request, config, atlas, level, (top, x, rows), taps, request.image)
+                _fill(request, config, block, atlas, level, (ir.let(level.top + tile // across * WARP), x))
     return atlas.tensor
 
 
-def _by_words(image: te.Tensor) -> _Read:
-    """Reads an aligned BGRA picture with one load for all of a pixel's channels."""
-    return lambda y, x, c: unpack(tirx.call_pure_extern("int32", "*(const int*)&", as_expr(image[y, x, 0])), c)
-
-
 def _fill(
-    request: Pyramid,
-    config: PyramidConfig,
-    atlas: ir.Array,
-    level: Level,
-    origin: tuple[Expr, Expr, Expr],
-    taps: tuple[Tap, Tap],
-    read: _Read,
+    request: Pyramid, config: PyramidConfig, block: Block, atlas: ir.Array, level: Level, origin: tuple[Expr, Expr]
 ) -> None:
-    (top, x, rows), (column, own_row), depth = origin, taps, request.shape[2]
-    pixels = ir.local("pixels", (config.rows_in_flight, depth), "int32")
-    for first in ir.loop(0, tirx.min(level.bottom - top, WARP), config.rows_in_flight):
-        for i in ir.unroll(config.rows_in_flight):
-            row = Tap(*(shuffle(part, first + i) for part in own_row))
-            for channel, value in enumerate(request.pixel(row, column, read)):
-                pixels[i, channel] = value
-        for i in ir.unroll(config.rows_in_flight):
-            with ir.when(first + i < rows):
-                for channel in range(depth):
-                    atlas[top + first + i, x, channel] = pixels[i, channel]
+    """A thread's column of a tile, from an origin of (y, x)."""
+    (top, x), image, depth = origin, request.image, request.shape[2]
+    column, own_row = request.column_tap(level, x, ir.let), request.row_tap(level, top + block.lane, ir.let)
+    rows = ir.let(select(x < level.right, tirx.min(level.bottom - top, WARP), 0))
+
+    def fill(read: Callable[[Expr, Expr, int], Expr]) -> None:
+        pixels = ir.local("pixels", (config.rows_in_flight, depth), "int32")
+        for first in ir.loop(0, tirx.min(level.bottom - top, WARP), config.rows_in_flight):
+            for i in ir.unroll(config.rows_in_flight):
+                row = Tap(*(shuffle(part, first + i) for part in own_row))
+                for channel, value in enumerate(request.pixel(row, column, read)):
+                    pixels[i, channel] = value
+            for i in ir.unroll(config.rows_in_flight):
+                with ir.when(first + i < rows):
+                    for channel in range(depth):
+                        atlas[top + first + i, x, channel] = pixels[i, channel]
+
+    with ir.cases() as case:
+        if image.shape[2] == 4:
+            # One load brings all the channels of an aligned BGRA pixel.
+            with case(_address(image[0, 0, 0]) % 4 == 0):
+                fill(lambda y, x, channel: unpack(_word_at(image[y, x, 0]), channel))
+        with case():
+            fill(image)
+
+
+def _address(element: Expr) -> Expr:
+    return tirx.call_pure_extern("uint64", "(size_t)&", as_expr(element))
+
+
+def _word_at(element: Expr) -> Expr:
+    return tirx.call_pure_extern("int32", "*(const int*)&", as_expr(element))

@@ -17,7 +17,7 @@ from tvm_vision.selfcheck.samples import linear_svm, picture
 
 from .workload import Workload, on_gpu, on_host, require, seeded
 
-_WIDTH, _HEIGHT, _HITS = 1920, 1080, 200
+_WIDTH, _HEIGHT, _HITS, _CROPS = 1920, 1080, 200, 10_000
 _CHANNELS = {"gray": (), "BGRA": (4,)}
 _CHECKED_LEVELS = (9, 26, 43)
 
@@ -58,6 +58,15 @@ def _check_detections(result: Any, image: Any, svm: Any, threshold: float, group
         require(is_found.all(), f"a hit of level {level} is missing")
 
 
+def _crops() -> tuple[torch.Tensor, ...]:
+    (sample,) = on_gpu(picture(seeded(), 64, 128 * 100).reshape(100, 128, 64, 1))
+    return (sample.repeat(_CROPS // 100, 1, 1, 1),)
+
+
+def _check_crops(result: torch.Tensor, crops: torch.Tensor) -> None:
+    assert_same(on_host(result[::333])[0], tv.reference.hog(*on_host(crops[::333])), 1e-5)
+
+
 def _pyramid(colour: str, group_threshold: int) -> Workload:
     case = f"hog 1080p {colour}, 44 levels"
     return Workload(
@@ -76,4 +85,5 @@ WORKLOADS = [
         for colour in _CHANNELS
     ),
     *(_pyramid(colour, group_threshold) for group_threshold in (0, 2) for colour in _CHANNELS),
+    Workload(f"hog descriptors of {_CROPS} gray crops", _crops, tv.hog, _check_crops),
 ]
