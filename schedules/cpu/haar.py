@@ -1,0 +1,49 @@
+"""Haar features on the CPU. The tables are transposed in runs of samples, so that each term is a vector operation."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+import attrs
+from tvm import te, tirx
+
+from tvm_vision.ops.haar import HaarFeatures
+
+from .. import ir
+from ..haar import Terms
+
+if TYPE_CHECKING:
+    from . import CpuSchedule
+
+
+@attrs.frozen
+class HaarConfig:
+    samples: int = 128
+    features: int = 1024
+    """A job is this many features on one run of samples."""
+
+    candidates: ClassVar = {"samples": (64, 128, 256, 512), "features": (256, 1024, 4096)}
+
+
+def haar_features(request: HaarFeatures, schedule: "CpuSchedule") -> te.Tensor:
+    config, (features, samples) = schedule.config(HaarConfig), request.shape
+    runs, groups = tirx.ceildiv(samples, config.samples), tirx.ceildiv(features, config.features)
+    with ir.Program("haar_features") as program:
+        values = program.array("values", request.shape, request.dtype)
+        transposed = program.array("transposed", (runs, request.cells, tirx.min(samples, config.samples)), "uint32")
+        terms = Terms(program, request, schedule)
+        for run in ir.parallel(runs):
+            for cell in ir.loop(request.cells):
+                for i in ir.loop(tirx.min(samples - run * config.samples, config.samples)):
+                    transposed[run, cell, i] = request.entry(run * config.samples + i, cell)
+        for job in ir.parallel(groups * runs):
+            run, start = ir.let(job % runs), ir.let(job // runs * config.features)
+            count = ir.let(tirx.min(samples - run * config.samples, config.samples))
+            totals = ir.local("totals", config.samples, "uint32")
+            for feature in ir.loop(start, tirx.min(start + config.features, features)):
+                for i in ir.loop(config.samples):
+                    totals[i] = 0
+                for some in terms.of(feature):
+                    for i in ir.loop(count):
+                        totals[i] += sum(factor * transposed[run, cell, i] for cell, factor in some)
+                for i in ir.loop(count):
+                    values[feature, run * config.samples + i] = request.value(totals[i], run * config.samples + i)
+    return values.tensor

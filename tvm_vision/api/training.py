@@ -1,0 +1,89 @@
+"""Training a Haar cascade."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tvm_vision.detect.cascade_model import MAX_SIDE, MIN_SIDE
+from tvm_vision.runtime.places import Array, place_of
+from tvm_vision.runtime.signature import MAX_ELEMENTS
+from tvm_vision.training.checkpoint import Checkpoint
+from tvm_vision.training.trainer import Settings, Trainer
+
+from . import checks
+from .cascade import Cascade, check_picture
+
+
+def train_cascade(
+    positives: Array,
+    negatives: Array | Sequence[Array],
+    *,
+    stages: int = 20,
+    hit_rate: float = 0.995,
+    false_alarm_rate: float = 0.5,
+    max_stumps: int = 200,
+    negatives_per_stage: int | None = None,
+    max_features: int | None = None,
+    memory: int = 4 << 30,
+    seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Cascade:
+    """Trains a cascade of boosted stumps where `positives` live. They are uint8 [N, H, W], and W x H is its window.
+
+    `negatives` is an array of patches of that size, or a list of larger pictures without the object, to be mined for
+    false alarms. Each stage trains on the positives and up to `negatives_per_stage` negatives that pass the stages
+    before it: by default all of the patches, or twice the positives and at least 1,000 from pictures. It gets stumps
+    until it passes `hit_rate` of those positives and at most `false_alarm_rate` of those negatives, or has
+    `max_stumps`. Training stops early when no negative passes, or a stage can reject none.
+
+    `max_features` draws a sample of the window's features. `memory` is the bytes that the sorted features may take, and
+    changes only the speed. The same data and `seed` give the same cascade, on CPU and GPU. With `checkpoint`, that file
+    is written after each stump, and a later call carries on from it. `progress` reports on standard error.
+    """
+    place = place_of(positives, "positives")
+    positives = place.to_numpy(checks.tensor(place, "positives", positives, ("uint8",), "N", "H", "W")[0])
+    count, height, width = positives.shape
+    if not (count and min(width, height) >= MIN_SIDE and max(width, height) <= MAX_SIDE):
+        raise ValueError(
+            f"positives: expected one or more patches with sides from {MIN_SIDE} to {MAX_SIDE}, "
+            f"got shape {list(positives.shape)}"
+        )
+    negatives = _take_negatives(negatives, (height, width))
+    if negatives_per_stage is None:
+        negatives_per_stage = max(2 * count, 1000) if isinstance(negatives, list) else max(len(negatives), 1)
+    settings = Settings(
+        _rate("hit_rate", hit_rate, lambda rate: 0 < rate <= 1, "above 0 and at most 1"),
+        _rate("false_alarm_rate", false_alarm_rate, lambda rate: 0 <= rate < 1, "of at least 0 and below 1"),
+        checks.integer("max_stumps", max_stumps, 1),
+        checks.integer("negatives_per_stage", negatives_per_stage, 1),
+        MAX_ELEMENTS if max_features is None else checks.integer("max_features", max_features, 1),
+        checks.integer("seed", seed, most=math.inf),
+    )
+    stages, memory = checks.integer("stages", stages, 1), checks.integer("memory", memory, 1, math.inf)
+    arrays = [positives, *negatives] if isinstance(negatives, list) else [positives, negatives]
+    saved = None if checkpoint is None else Checkpoint(Path(checkpoint), attrs.asdict(settings), arrays)
+    return Trainer(place, positives, negatives, settings, memory, saved, bool(progress)).train(stages)
+
+
+def _rate(name: str, value: Any, is_valid: Callable[[float], bool], expected: str) -> float:
+    if not is_valid(rate := checks.real(name, value)):
+        raise ValueError(f"{name}: expected a number {expected}, got {rate}")
+    return rate
+
+
+def _take_negatives(negatives: Any, patch_shape: tuple[int, int]) -> np.ndarray | list[np.ndarray]:
+    """On the host: an array of patches, or a list of pictures."""
+    if isinstance(negatives, list | tuple):
+        places = [place_of(picture, f"negatives[{i}]") for i, picture in enumerate(negatives)]
+        return [
+            place.to_numpy(check_picture(place, f"negatives[{i}]", picture))
+            for i, (place, picture) in enumerate(zip(places, negatives, strict=True))
+        ]
+    place = place_of(negatives, "negatives")
+    return place.to_numpy(checks.tensor(place, "negatives", negatives, ("uint8",), "M", *patch_shape)[0])

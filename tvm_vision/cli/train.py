@@ -1,0 +1,89 @@
+"""Train a Haar cascade from pictures of an object and pictures without it."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_SIDE = 24
+_OPTIONS = {
+    "stages": (int, "at most this many (default: 20)"),
+    "hit_rate": (float, "the share of positives that each stage passes (default: 0.995)"),
+    "false_alarm_rate": (float, "the share of negatives that each stage may pass (default: 0.5)"),
+    "max_stumps": (int, "in one stage (default: 200)"),
+    "negatives_per_stage": (int, "(default: twice the positives, and at least 1000)"),
+    "max_features": (int, "choose among a random sample of the features, which is quicker"),
+    "seed": (int, "(default: 0)"),
+}
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("positives", type=Path, metavar="POSITIVES", help="a folder of pictures cropped to the object")
+    parser.add_argument("negatives", type=Path, metavar="NEGATIVES", help="a folder of pictures without the object")
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="XML", help="the cascade file to write")
+    parser.add_argument(
+        "--window", type=_size, metavar="WxH", help=f"(default: the positives' shape, at about {_SIDE}x{_SIDE} pixels)"
+    )
+    for name, (kind, description) in _OPTIONS.items():
+        metavar = "N" if kind is int else "RATE"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=description)
+    parser.add_argument("--memory", type=int, default=4096, metavar="MIB", help="for sorted features (default: 4096)")
+    parser.add_argument("--checkpoint", type=Path, metavar="FILE", help="to resume from (default: XML.checkpoint.json)")
+    parser.add_argument("--target", help="cuda or cpu; the default is CUDA if there is a GPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    import numpy as np
+    from PIL import Image
+
+    from tvm_vision.api.training import train_cascade
+    from tvm_vision.detect.cascade_model import MAX_SIDE, MIN_SIDE
+    from tvm_vision.selfcheck.run import choose_place
+
+    if args.output.is_dir() or not args.output.parent.is_dir():
+        raise ValueError(f"{args.output}: expected the name of a file in a folder that exists")
+    if args.window and not MIN_SIDE <= min(args.window) <= max(args.window) <= MAX_SIDE:
+        raise ValueError(f"--window: expected sides from {MIN_SIDE} to {MAX_SIDE}, got {args.window}")
+    crops, negatives = _read(args.positives), _read(args.negatives)
+    window = args.window or _usual_window([crop.shape for crop in crops])
+    patches = np.stack([Image.fromarray(crop).resize(window, Image.Resampling.BILINEAR) for crop in crops])
+    place, description = choose_place(args.target)
+    print(f"Training a {window[0]}x{window[1]} cascade on {description}.", file=sys.stderr)
+    cascade = train_cascade(
+        place.from_numpy(patches),
+        negatives,
+        memory=args.memory << 20,
+        checkpoint=args.checkpoint or Path(f"{args.output}.checkpoint.json"),
+        **{name: getattr(args, name) for name in _OPTIONS if getattr(args, name) is not None},
+    )
+    cascade.save(args.output)
+    stumps = sum(len(stage.trees) for stage in cascade.stages)
+    print(f"wrote {args.output}: {len(cascade.stages)} stages, {stumps} stumps")
+    return 0
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)[xX](\d+)", text)):
+        raise argparse.ArgumentTypeError(f"expected a width and a height such as 24x24, got {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _read(folder: Path) -> "list[np.ndarray]":
+    from tqdm import tqdm
+
+    from .pictures import find_pictures, read_picture
+
+    if not (paths := find_pictures([folder])):
+        raise ValueError(f"{folder}: no pictures in this folder")
+    return [read_picture(path, "L") for path in tqdm(paths, f"Reading {folder}", leave=False, disable=None)]
+
+
+def _usual_window(shapes: list[tuple[int, ...]]) -> tuple[int, int]:
+    """The median shape, shrunk to the usual area if it is much larger."""
+    height, width = (sorted(sides)[len(sides) // 2] for sides in zip(*shapes, strict=True))
+    zoom = _SIDE / (width * height) ** 0.5 if width * height > 32 * 32 else 1
+    return round(width * zoom), round(height * zoom)

@@ -1,0 +1,173 @@
+"""Which windows of a picture pass a Haar cascade, with OpenCV's arithmetic.
+
+The tables that describe the cascade and the windows come from `detect.cascade_tables` and `detect.windows`, which
+build them from checked values only.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+from tvm import te, tirx
+
+from .definition import Inputs, Request, Results, Schedule
+from .expr import Expr, cast, select
+
+TILE = 32
+MAX_STEP = 2
+RECTANGLES = 3
+_GREY_BITS = 15
+_GREY_SHARES = (3735, 19235, 9798)
+
+
+class Tile(NamedTuple):
+    """Up to `TILE` x `TILE` windows, `step` pixels apart, of which the first is at (x, y)."""
+
+    x: Expr
+    y: Expr
+    step: Expr
+    columns: Expr
+    rows: Expr
+    continues: Expr
+    """1 if its rows carry on those of the tile before it, which then has `TILE` columns."""
+
+
+class Nodes(NamedTuple):
+    """The last axis of each table counts nodes. Tree i starts at node i."""
+
+    rectangles: te.Tensor
+    """[RECTANGLES, N]: x, y, w and h in one byte each, from the lowest."""
+    weights: te.Tensor
+    tilted: te.Tensor
+    thresholds: te.Tensor
+    children: te.Tensor
+    """[2, N]: where to go on to from the left and the right side, or 0 to take the leaf."""
+    leaves: te.Tensor
+    """[2, N]. A stage's leaves add up exactly in float64, so their order is free."""
+
+
+@attrs.frozen(eq=False)
+class CascadeHits(Request[te.Tensor]):
+    """int32 [tiles, TILE]: for each row of each tile, a bit for each window that is a hit.
+
+    A window is a hit if it is not flat, passes every stage, and is not skipped. Going along a row, the window after
+    one that fails stage 0 is skipped; a flat or skipped window does not count as failing.
+    """
+
+    sums: te.Tensor
+    squares: te.Tensor
+    tilted_sums: te.Tensor | None
+    tiles: te.Tensor
+    width: Expr
+    height: Expr
+    stage_starts: te.Tensor
+    """[stages + 1]: the first tree of each."""
+    stage_thresholds: te.Tensor
+    nodes: Nodes
+
+    @property
+    def shape(self) -> tuple[Expr, int]:
+        return self.tiles.shape[0], TILE
+
+    @property
+    def stages(self) -> Expr:
+        return self.stage_thresholds.shape[0]
+
+    @property
+    def pitch(self) -> Expr:
+        return self.sums.shape[1]
+
+    def tile(self, number: Expr) -> Tile:
+        return Tile(*(self.tiles[number, field] for field in range(len(Tile._fields))))
+
+    def origin(self, tile: Tile, column: Expr, row: Expr) -> Expr:
+        """A window's first cell in the tables, counted along their rows."""
+        return (tile.y + row * tile.step) * self.pitch + tile.x + column * tile.step
+
+    def entry(self, tilted: Expr, cell: Expr) -> Expr:
+        if self.tilted_sums is None:
+            return self.sums[0, cell]
+        return tirx.if_then_else(tilted != 0, self.tilted_sums[0, cell], self.sums[0, cell])
+
+    def normaliser(self, origin: Expr, let: Callable[[Expr], Expr]) -> Expr:
+        cells = [origin + corner for corner in inner_corners(self.width, self.height, self.pitch)]
+        sums, squares = ([table[0, cell] for cell in cells] for table in (self.sums, self.squares))
+        return normaliser((self.width - 2) * (self.height - 2), sums, squares, let)
+
+    def is_tilted(self, node: Expr) -> Expr:
+        return cast(0, "int32") if self.tilted_sums is None else self.nodes.tilted[node]
+
+    def passes(self, stage: Expr, total: Expr) -> Expr:
+        return total >= cast(self.stage_thresholds[stage], "float64")
+
+
+def corners(rectangle: Expr, tilted: Expr, pitch: Expr, let: Callable[[Expr], Expr]) -> list[Expr]:
+    """The cells of a packed rectangle, from its window's first. The sides of a tilted one run down the diagonals."""
+    x, y, w, h = ((rectangle >> shift) & 255 for shift in (0, 8, 16, 24))
+    first, across, down = let(y * pitch + x), let(w * (1 + tilted * pitch)), let(h * (pitch - tilted))
+    return [first, first + across, first + down, first + across + down]
+
+
+def inner_corners(width: Expr, height: Expr, pitch: Expr) -> list[Expr]:
+    """The cells of a window without its outermost pixels."""
+    return [y * pitch + x for y in (1, height - 1) for x in (1, width - 1)]
+
+
+def area_sum(entries: Sequence[Expr]) -> Expr:
+    """uint32, from the entries at four corners. It is right even where the table has wrapped."""
+    first, across, down, last = (cast(entry, "uint32") for entry in entries)
+    return first - across - down + last
+
+
+def weighted(weight: Expr, entries: Sequence[Expr]) -> Expr:
+    return weight * cast(cast(area_sum(entries), "int32"), "float32")
+
+
+def normaliser(
+    area: Expr, sums: Sequence[Expr], squares: Sequence[Expr], let: Callable[[Expr], Expr] = lambda value: value
+) -> Expr:
+    """float32 1 / (area x standard deviation), or 0 for a flat window: one with a deviation of 10 or less."""
+    area, total = cast(area, "float64"), let(cast(cast(area_sum(sums), "int32"), "float64"))
+    spread = let(area * cast(area_sum(squares), "float64") - total * total)
+    factor = let(cast(1 / tirx.sqrt(tirx.max(spread, 1)), "float32"))
+    return select(area * cast(factor, "float64") < cast(0.1, "float64"), factor, 0)
+
+
+def cascade_hits(inputs: Inputs, schedule: Schedule, *, tilted: bool = False) -> Results:
+    def table(name: str) -> te.Tensor:
+        return inputs.tensor(name, ["rows", "columns"], "int32")
+
+    tables = table("sums"), table("squares"), table("tilted_sums") if tilted else None
+    tiles = inputs.tensor("tiles", ["tile_count", len(Tile._fields)], "int32")
+    window = inputs.count("window_width"), inputs.count("window_height")
+    starts = inputs.tensor("stage_starts", ["stage_bounds"], "int32")
+    thresholds = inputs.tensor("stage_thresholds", ["stages"], "float32")
+    nodes = Nodes(
+        inputs.tensor("rectangles", [RECTANGLES, "nodes"], "int32"),
+        inputs.tensor("weights", [RECTANGLES, "nodes"], "float32"),
+        inputs.tensor("is_tilted", ["nodes"], "int32"),
+        inputs.tensor("thresholds", ["nodes"], "float32"),
+        inputs.tensor("children", [2, "nodes"], "int32"),
+        inputs.tensor("leaves", [2, "nodes"], "float32"),
+    )
+    return {"hits": schedule(CascadeHits(*tables, tiles, *window, starts, thresholds, nodes))}
+
+
+def grey(inputs: Inputs, schedule: Schedule) -> Results:
+    """[H, W] from BGR or BGRA, as OpenCV rounds it."""
+    image = inputs.tensor("image", ["height", "width", "channels"], "uint8")
+
+    def pixel(y: Expr, x: Expr) -> Expr:
+        total = sum(cast(image[y, x, channel], "int32") * share for channel, share in enumerate(_GREY_SHARES))
+        return cast((total + (1 << _GREY_BITS - 1)) >> _GREY_BITS, "uint8")
+
+    return {"grey": te.compute(image.shape[:2], pixel, "grey")}
+
+
+def crop_windows(inputs: Inputs, schedule: Schedule) -> Results:
+    """[K, height, width]: the windows whose first pixels are at `origins` [K, 2], as x and y."""
+    image = inputs.tensor("image", ["rows", "columns"], "uint8")
+    origins = inputs.tensor("origins", ["count", 2], "int32")
+    width, height = inputs.count("window_width"), inputs.count("window_height")
+    shape = origins.shape[0], height, width
+    return {"windows": te.compute(shape, lambda k, y, x: image[origins[k, 1] + y, origins[k, 0] + x], "windows")}

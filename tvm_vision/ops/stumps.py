@@ -1,0 +1,153 @@
+"""The best decision stump of each feature.
+
+A split at rank i puts the first i sorted samples on the left. Its balance is the weight that "left says 1" gets right,
+less the weight that it gets wrong, so the best split is the one whose balance is furthest from 0, and the sign is the
+polarity. Weights are rounded to integers, which makes every sum exact in any order, and the choice the same everywhere.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+from tvm import te, tirx
+
+from .definition import Inputs, Request, Results, Schedule
+from .expr import Expr, as_expr, cast, select
+
+_ALL_UNITS = 1 << 60
+FIELDS = {"threshold": "float64", "polarity": "int32", "error": "float64"}
+
+
+class Totals(NamedTuple):
+    """Over all samples."""
+
+    peak: Expr
+    """The greatest weight."""
+    units: Expr
+    """The sum of `abs(vote)`."""
+    votes: Expr
+
+
+@attrs.frozen(eq=False)
+class BestSplits(Request[Results]):
+    """The `FIELDS` of each feature's split with the greatest `abs(balance)`, and of those the lowest rank.
+
+    The balance is `-Totals.votes` at rank 0, and each sample that moves to the left adds twice its vote. A split is
+    allowed at rank 0, and wherever `separates(feature, rank)`.
+    """
+
+    order: te.Tensor
+    separates: Callable[[Expr, Expr], Expr]
+    threshold: Callable[[Expr, Expr, Expr], Expr]
+    """Given the feature, the rank and the polarity."""
+    labels: te.Tensor
+    weights: te.Tensor
+
+    def sample(self, feature: Expr, rank: Expr) -> Expr:
+        return _sample(self.order, feature, rank)
+
+    def weight(self, sample: Expr) -> Expr:
+        return _real(self.weights[sample])
+
+    def vote(self, sample: Expr, peak: Expr) -> Expr:
+        """int64: the weight in units, negated for label 0."""
+        share = self.weight(sample) / peak
+        units = cast(select(tirx.all(share > 0, share <= 1), share, 0) * self._peak_units, "int64")
+        return select(_real(self.labels[sample]) != 0, units, -units)
+
+    def describe(self, feature: Expr, rank: Expr, balance: Expr, totals: Totals) -> dict[str, Expr]:
+        polarity = select(balance < 0, cast(-1, "int32"), 1)
+        wrong = (totals.units - magnitude(balance)) >> 1
+        return {
+            "threshold": tirx.if_then_else(
+                self.order.shape[1] > 0, self.threshold(feature, rank, polarity), cast(0, "float64")
+            ),
+            "polarity": polarity,
+            "error": cast(wrong, "float64") / self._peak_units * totals.peak,
+        }
+
+    @property
+    def _peak_units(self) -> Expr:
+        return cast(cast(_ALL_UNITS, "int64") // cast(tirx.max(self.order.shape[1], 1), "int64"), "float64")
+
+
+def magnitude(balance: Expr) -> Expr:
+    return tirx.max(balance, -balance)
+
+
+def is_better(gain: Expr, rank: Expr, best_rank: Expr) -> Expr:
+    """Whether a split beats the best so far, given by how much its `abs(balance)` is greater."""
+    return tirx.any(gain > 0, tirx.all(gain == 0, rank < best_rank))
+
+
+def _sample(order: te.Tensor, feature: Expr, rank: Expr) -> Expr:
+    """A valid index, whatever `order` holds."""
+    return cast(tirx.min(cast(order[feature, rank], "uint32"), cast(order.shape[1] - 1, "uint32")), "int32")
+
+
+def _real(value: Expr) -> Expr:
+    is_half = str(as_expr(value).ty).endswith("float16")
+    return cast(cast(value, "float32") if is_half else value, "float64")
+
+
+def best_stumps(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    dtype: str = "int32",
+    order_dtype: str = "int64",
+    label_dtype: str = "uint8",
+    weight_dtype: str = "float64",
+) -> Results:
+    values = inputs.tensor("values", ["features", "samples"], dtype)
+    order = inputs.tensor("order", values.shape, order_dtype)
+
+    def neighbours(feature: Expr, rank: Expr) -> list[Expr]:
+        return [_real(values[feature, _sample(order, feature, i)]) for i in (tirx.max(rank - 1, 0), rank)]
+
+    def separates(feature: Expr, rank: Expr) -> Expr:
+        below, above = neighbours(feature, rank)
+        return below < above
+
+    def threshold(feature: Expr, rank: Expr, polarity: Expr) -> Expr:
+        below, above = neighbours(feature, rank)
+        middle = below * 0.5 + above * 0.5
+        # Two float64 values may have none between them. The comparison is strict, so one of the two then serves.
+        between = select(tirx.all(below < middle, middle < above), middle, select(polarity > 0, above, below))
+        return select(rank > 0, between, above - tirx.max(magnitude(above), 1))
+
+    return schedule(BestSplits(order, separates, threshold, *_declare(inputs, label_dtype, weight_dtype)))
+
+
+def pack_ranks(inputs: Inputs, schedule: Schedule, *, rank_dtype: str = "int16") -> Results:
+    """All that boosting needs of a sorted matrix: twice each index, plus 1 if its value is above the one before."""
+    values = inputs.tensor("values", ["features", "samples"], "float32")
+    order = inputs.tensor("order", values.shape, "int32")
+
+    def packed(feature: Expr, rank: Expr) -> Expr:
+        before, sample = _sample(order, feature, tirx.max(rank - 1, 0)), _sample(order, feature, rank)
+        return cast(2 * sample + cast(values[feature, before] < values[feature, sample], "int32"), rank_dtype)
+
+    return {"ranks": te.compute(values.shape, packed, "ranks")}
+
+
+def ranked_stumps(inputs: Inputs, schedule: Schedule, *, rank_dtype: str = "int16") -> Results:
+    """`best_stumps` from the result of `pack_ranks`. Each threshold is a rank."""
+    ranks = inputs.tensor("ranks", ["features", "samples"], rank_dtype)
+
+    def bits(feature: Expr, rank: Expr) -> Expr:
+        return cast(cast(ranks[feature, rank], f"u{rank_dtype}"), "uint32")
+
+    order = te.compute(ranks.shape, lambda feature, rank: bits(feature, rank) >> 1, "order")
+    return schedule(
+        BestSplits(
+            order,
+            lambda feature, rank: (bits(feature, rank) & 1) != 0,
+            lambda feature, rank, polarity: cast(rank, "float64"),
+            *_declare(inputs, "uint8", "float64"),
+        )
+    )
+
+
+def _declare(inputs: Inputs, label_dtype: str, weight_dtype: str) -> tuple[te.Tensor, te.Tensor]:
+    return inputs.tensor("labels", ["samples"], label_dtype), inputs.tensor("weights", ["samples"], weight_dtype)

@@ -1,0 +1,1 @@
+"""Training Haar cascades. `api.training.train_cascade` puts these parts together."""

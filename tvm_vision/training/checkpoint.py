@@ -1,0 +1,53 @@
+"""The stumps chosen so far, on disk. All else follows from them, the data and the seed."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_vision.detect.files import replace_file
+
+from .boosting import StageRecord, Stump
+
+FORMAT = 1
+
+
+class Checkpoint:
+    def __init__(self, path: Path, settings: dict[str, Any], arrays: Iterable[np.ndarray]) -> None:
+        digest = hashlib.sha256()
+        for array in arrays:
+            digest.update(str(array.shape).encode())
+            digest.update(array.tobytes())
+        self._path, self._settings = path, settings | {"pictures": digest.hexdigest()}
+
+    def read(self, features: int) -> tuple[list[StageRecord], list[Stump]]:
+        """The finished stages, and the stumps of the next. There are none if there is no file yet."""
+        if not self._path.exists():
+            return [], []
+        try:
+            saved = json.loads(self._path.read_bytes())
+            if saved["format"] != FORMAT:
+                raise ValueError(f"its format is {saved['format']!r}, and this version reads format {FORMAT}")
+            if changed := [name for name, value in self._settings.items() if saved["settings"][name] != value]:
+                raise ValueError(f"it was made with other {' and '.join(changed)}")
+            stages = [StageRecord(_stumps(stumps, features), float(threshold)) for stumps, threshold in saved["stages"]]
+            return stages, _stumps(saved["stumps"], features)
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            cause = error if type(error) is ValueError else f"it is damaged, or not a checkpoint ({error})"
+            raise ValueError(f"cannot resume from {self._path}: {cause}. Delete it to start afresh") from None
+
+    def write(self, stages: list[StageRecord], stumps: list[Stump]) -> None:
+        saved = {"format": FORMAT, "settings": self._settings, "stages": stages, "stumps": stumps}
+        replace_file(self._path, json.dumps(saved).encode())
+
+
+def _stumps(rows: Any, features: int) -> list[Stump]:
+    stumps = [Stump(int(feature), float(threshold), float(vote)) for feature, threshold, vote in rows]
+    for stump in stumps:
+        if not (0 <= stump.feature < features and math.isfinite(stump.threshold + stump.vote)):
+            raise ValueError(f"it holds the impossible stump {list(stump)}")
+    return stumps
