@@ -18,6 +18,17 @@ class Detections(NamedTuple):
     """int32 [B]"""
 
 
+class Stumps(NamedTuple):
+    """For each feature, the stump that says 1 where `polarity * value < polarity * threshold`."""
+
+    threshold: Any
+    """float64 [F]"""
+    polarity: Any
+    """int32 [F]: 1 or -1."""
+    error: Any
+    """float64 [F]: the weight that it gets wrong."""
+
+
 class Proposals(NamedTuple):
     """The same number of rows for each image. An image with fewer proposals repeats them, in order."""
 

@@ -7,22 +7,31 @@ import attrs
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tvm_vision.ops.cascade import CascadeHits
 from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of, substitute
+from tvm_vision.ops.haar import HaarFeatures
+from tvm_vision.ops.integral import Integral, TiltedIntegral
 from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.sorting import Sort
+from tvm_vision.ops.stumps import BestSplits
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from .. import ir
 from ..base import TargetSchedule
 from ..tables import tabulate
-from . import pyramid, sort, suppress
+from . import cascade, haar, integral, pyramid, sort, stumps, suppress
 
 
 @attrs.frozen
 class CpuSchedule(TargetSchedule):
     programs: ClassVar = {
         Pyramid: pyramid.pyramid,
+        Integral: integral.integral,
+        TiltedIntegral: integral.tilted_integral,
+        HaarFeatures: haar.haar_features,
+        BestSplits: stumps.best_splits,
+        CascadeHits: cascade.cascade_hits,
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: suppress.suppress_classes,

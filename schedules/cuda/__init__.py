@@ -7,16 +7,20 @@ import attrs
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from tvm_vision.ops.cascade import CascadeHits
 from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of
+from tvm_vision.ops.haar import HaarFeatures
+from tvm_vision.ops.integral import Integral, TiltedIntegral
 from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.region import Region
 from tvm_vision.ops.sorting import Sort
+from tvm_vision.ops.stumps import BestSplits
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from ..base import TargetSchedule
 from ..tables import tabulate
-from . import classes, pyramid, region, sort, suppress, threads
+from . import cascade, classes, haar, integral, pyramid, region, sort, stumps, suppress, threads
 
 _THREADS = 256
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
@@ -29,6 +33,11 @@ class CudaSchedule(TargetSchedule):
 
     programs: ClassVar = {
         Pyramid: pyramid.pyramid,
+        Integral: integral.integral,
+        TiltedIntegral: integral.tilted_integral,
+        HaarFeatures: haar.haar_features,
+        BestSplits: stumps.best_splits,
+        CascadeHits: cascade.cascade_hits,
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: classes.suppress_classes,

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from tvm_vision import __version__
 
-from . import check, compile, detect, tune
+from . import check, compile, detect, train, tune
 
-_COMMANDS = (check, compile, detect, tune)
+_COMMANDS = (check, compile, detect, train, tune)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

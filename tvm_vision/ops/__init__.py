@@ -1,6 +1,19 @@
 """What each operator computes. Nothing here names a target or a thread."""
 
-from . import interchange, letterbox, proposal, pyramid, region, sorting, suppression, yolo
+from . import (
+    cascade,
+    haar,
+    integral,
+    interchange,
+    letterbox,
+    proposal,
+    pyramid,
+    region,
+    sorting,
+    stumps,
+    suppression,
+    yolo,
+)
 from .definition import Definition
 
 DEFINITIONS: dict[str, Definition] = {
@@ -18,6 +31,15 @@ DEFINITIONS: dict[str, Definition] = {
         yolo.yolo_detect,
         yolo.yolox_detect,
         yolo.yolov8_detect,
+        integral.integral_image,
+        haar.haar_features,
+        haar.normalised_features,
+        stumps.best_stumps,
+        stumps.pack_ranks,
+        stumps.ranked_stumps,
+        cascade.cascade_hits,
+        cascade.grey,
+        cascade.crop_windows,
         pyramid.pyramid,
         interchange.all_class_nms,
         interchange.valid_rows,
