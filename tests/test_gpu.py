@@ -15,7 +15,7 @@ from tvm_vision.selfcheck.samples import SAMPLES, YOLO_ANCHORS, scores, yolo_hea
 
 pytestmark = needs_gpu
 
-WAITING = {"nms", "batched_nms"}
+WAITING = {"cascade_detect", "nms", "batched_nms"}
 FIXED_SHAPE = [operator for operator in SAMPLES if operator not in WAITING]
 SPIN_CYCLES = 1_000_000_000
 

@@ -182,7 +182,7 @@ def _stage(
     window_of: Callable[[Expr], Window],
 ) -> None:
     count = ir.let(survivors.count(stage))
-    shift = ir.let(tirx.min(bit_length(tirx.max(block.threads // count, 1)) - 1, 5))
+    shift = ir.let(tirx.min(bit_length(tirx.max(block.threads // count, 1)) - 1, 5) * request.any_order[stage])
     lanes = ir.let(1 << shift)
     for first in ir.loop(block.warp * WARP, count * lanes, block.threads):
         slot, part = ir.let((first + block.lane) >> shift), ir.let(block.lane & (lanes - 1))

@@ -1,5 +1,5 @@
 """The workloads of `benchmark.py`, and how they are measured."""
 
-from . import proposal, sorting, suppression, yolo
+from . import cascades, proposal, sorting, suppression, yolo
 
-WORKLOADS = [workload for area in (sorting, suppression, proposal, yolo) for workload in area.WORKLOADS]
+WORKLOADS = [workload for area in (sorting, suppression, proposal, yolo, cascades) for workload in area.WORKLOADS]

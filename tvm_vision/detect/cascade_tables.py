@@ -1,6 +1,5 @@
 """A checked cascade as the arrays that the `cascade_hits` operator reads."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from .cascade_model import Node, Stage
 class Tables(NamedTuple):
     stage_starts: np.ndarray
     stage_thresholds: np.ndarray
+    any_order: np.ndarray
     rectangles: np.ndarray
     weights: np.ndarray
     is_tilted: np.ndarray
@@ -37,17 +37,18 @@ def tabulate(stages: tuple[Stage, ...]) -> Tables:
     return Tables(
         np.cumsum([0, *(len(stage.trees) for stage in stages)], dtype="int32"),
         np.array([stage.least_total for stage in stages], "float32"),
+        _adds_exactly(leaves, np.array([stage_number for _, stage_number in nodes])).astype("int32"),
         boxes.view("<i4")[..., 0],
         weights,
         np.array([node.feature.tilted for node, _ in nodes], "int32"),
         np.array([node.threshold for node, _ in nodes], "float32"),
         children,
-        _summable(leaves, np.array([stage_number for _, stage_number in nodes])),
+        leaves,
     )
 
 
-def _summable(leaves: np.ndarray, stage_numbers: np.ndarray) -> np.ndarray:
-    """Rounds away any bits that float64 could lose from a stage's total, so that the order of adding cannot matter."""
+def _adds_exactly(leaves: np.ndarray, stage_numbers: np.ndarray) -> np.ndarray:
+    """For each stage, whether float64 has room for every bit of every sum of its leaves."""
     largest_totals = np.bincount(stage_numbers, np.abs(leaves).max(0))
-    grain = np.array([math.ulp(total) for total in largest_totals])[stage_numbers]
-    return (np.trunc(leaves / grain) * grain).astype("float32")
+    grain = np.spacing(largest_totals)[stage_numbers]
+    return np.bincount(stage_numbers, (leaves % grain != 0).any(0)) == 0

@@ -24,7 +24,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Size, tuple[Stage, ...]]:
     if len(data) > MAX_BYTES:
         raise ValueError(f"larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        root = ElementTree.fromstring(data)
+        root = ElementTree.fromstring(data.lstrip())
     except (ElementTree.ParseError, LookupError) as error:
         is_cut_off = b"<opencv_storage" in data and b"</opencv_storage>" not in data
         raise ValueError(f"{'the file is cut off' if is_cut_off else 'not valid XML'} ({error})") from None

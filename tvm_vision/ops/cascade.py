@@ -43,7 +43,7 @@ class Nodes(NamedTuple):
     children: te.Tensor
     """[2, N]: where to go on to from the left and the right side, or 0 to take the leaf."""
     leaves: te.Tensor
-    """[2, N]. A stage's leaves add up exactly in float64, so their order is free."""
+    """[2, N]"""
 
 
 @attrs.frozen(eq=False)
@@ -63,6 +63,8 @@ class CascadeHits(Request[te.Tensor]):
     stage_starts: te.Tensor
     """[stages + 1]: the first tree of each."""
     stage_thresholds: te.Tensor
+    any_order: te.Tensor
+    """[stages]: 1 where the leaves add up exactly in float64. Other stages have to add them tree after tree."""
     nodes: Nodes
 
     @property
@@ -142,6 +144,7 @@ def cascade_hits(inputs: Inputs, schedule: Schedule, *, tilted: bool = False) ->
     window = inputs.count("window_width"), inputs.count("window_height")
     starts = inputs.tensor("stage_starts", ["stage_bounds"], "int32")
     thresholds = inputs.tensor("stage_thresholds", ["stages"], "float32")
+    any_order = inputs.tensor("any_order", ["stages"], "int32")
     nodes = Nodes(
         inputs.tensor("rectangles", [RECTANGLES, "nodes"], "int32"),
         inputs.tensor("weights", [RECTANGLES, "nodes"], "float32"),
@@ -150,7 +153,7 @@ def cascade_hits(inputs: Inputs, schedule: Schedule, *, tilted: bool = False) ->
         inputs.tensor("children", [2, "nodes"], "int32"),
         inputs.tensor("leaves", [2, "nodes"], "float32"),
     )
-    return {"hits": schedule(CascadeHits(*tables, tiles, *window, starts, thresholds, nodes))}
+    return {"hits": schedule(CascadeHits(*tables, tiles, *window, starts, thresholds, any_order, nodes))}
 
 
 def grey(inputs: Inputs, schedule: Schedule) -> Results:

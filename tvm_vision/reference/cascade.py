@@ -1,5 +1,6 @@
 """OpenCV's cascade detector."""
 
+import functools
 import math
 from typing import Any
 
@@ -53,12 +54,13 @@ def _scales(size: Size, window: Size, scale: float, least: Size, most: Size | No
 def stages_passed(image: np.ndarray, cascade: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """For the window at each (x, y) of a grey picture, how many stages it gets through, or -1 if it is flat."""
     sums, squares = integral_image(image, dtype="int64"), integral_image(image, squared=True, dtype="int64")
-    tilted = integral_image(image, tilted=True, dtype="int64")
+    tilted_table = functools.cache(lambda: integral_image(image, tilted=True, dtype="int64"))
 
     def upright(table: np.ndarray, x: np.ndarray, y: np.ndarray, w: int, h: int) -> np.ndarray:
         return table[y + h, x + w] - table[y + h, x] - table[y, x + w] + table[y, x]
 
     def diamond(x: np.ndarray, y: np.ndarray, w: int, h: int) -> np.ndarray:
+        tilted = tilted_table()
         return tilted[y, x] - tilted[y + h, x - h] - tilted[y + w, x + w] + tilted[y + w + h, x + w - h]
 
     def leaves(node: Any, at: np.ndarray) -> Any:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .cascades import haar_inputs, random_cascade, stump_inputs, textures
+
 YOLO_ANCHORS = [[(116, 90), (156, 198), (373, 326)], [(30, 61), (62, 45), (59, 119)], [(10, 13), (16, 30), (33, 23)]]
 
 
@@ -71,6 +73,10 @@ SAMPLES: dict[str, Callable[[np.random.Generator], Sample]] = {
     "nms": lambda rng: Sample((clustered_boxes(rng, 5000), scores(rng, 5000), 0.5)),
     "batched_nms": lambda rng: Sample((clustered_boxes(rng, 2000), scores(rng, 2000), rng.integers(5, size=2000), 0.5)),
     "multiclass_nms": lambda rng: Sample((_batch_of_boxes(rng), scores(rng, 2, 700, 5), 0.5), {"score_threshold": 0.3}),
+    "integral_image": lambda rng: Sample((textures(rng, 2, 257, 70),)),
+    "haar_features": lambda rng: Sample(haar_inputs(rng, 100, 150, 12)),
+    "best_stumps": lambda rng: Sample(stump_inputs(rng, 40, 1500)),
+    "cascade_detect": lambda rng: Sample((textures(rng, 1, 80, 50)[0], random_cascade(rng, (20, 20), (3, 5, 9)))),
     "proposal": lambda rng: Sample(rpn_outputs(rng, 2, 12, 25, 19), {}, 1e-5),
     "region": lambda rng: Sample((yolo_head(rng, 2, 3, 20, 13, 9), [(1, 2), (3, 2), (4, 5)]), {}, 1e-5),
     "unletterbox": lambda rng: Sample((_batch_of_boxes(rng), (416, 416), [(640, 480), (333, 500)]), {}, 1e-5),
