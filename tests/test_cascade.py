@@ -87,11 +87,11 @@ def test_skipping_carries_across_tiles(on, rng):
     brightness = Node(ACCEPT_ALL.trees[0].feature, 0.05, -1.0, 1.0)
     image = np.zeros((12, 400), "uint8")
     image[1::2] = 255
-    for row, columns in enumerate([(64, 66), (126, 258), (128, 396), (62, 130), (192, 194)]):
+    for row, columns in enumerate([(64, 66), (126, 258), (128, 396), (64, 130), (192, 194)]):
         image[2 * row, columns] = 255
     cascade = tv.Cascade((4, 4), [Stage((brightness,), 0.0)])
     boxes, _ = on.check("cascade_detect", image, cascade, scale=4, min_neighbors=0)
-    assert boxes[:, :2].tolist() == [[64, 0], [66, 0], [128, 4], [130, 6], [192, 8], [194, 8]]
+    assert boxes[:, :2].tolist() == [[64, 0], [66, 0], [128, 4], [64, 6], [130, 6], [192, 8], [194, 8]]
 
 
 def test_leaves_that_float64_cannot_hold_are_added_in_order(once, rng):
