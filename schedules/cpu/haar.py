@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvm_vision.ops.haar import HaarFeatures
 
 from .. import ir
-from ..haar import Terms
+from ..haar import Terms, runs_of
 
 if TYPE_CHECKING:
     from . import CpuSchedule
@@ -41,9 +41,9 @@ def haar_features(request: HaarFeatures, schedule: "CpuSchedule") -> te.Tensor:
             for feature in ir.loop(start, tirx.min(start + config.features, features)):
                 for i in ir.loop(config.samples):
                     totals[i] = 0
-                for some in terms.of(feature):
+                for some in runs_of(lambda i: terms.read(feature, i)):
                     for i in ir.loop(count):
-                        totals[i] += sum(factor * transposed[run, cell, i] for cell, factor in some)
+                        totals[i] += sum(term.times(transposed[run, term.cell, i]) for term in some)
                 for i in ir.loop(count):
                     values[feature, run * config.samples + i] = request.value(totals[i], run * config.samples + i)
     return values.tensor

@@ -15,20 +15,20 @@ from tvm_vision.ops.expr import Expr, cast, dtype_of, select
 from tvm_vision.ops.integral import Integral, TiltedIntegral
 
 from .. import ir
-from .threads import WARP, each, kernel, shuffle, sync_warp, warp_scan
+from .threads import WARP, Block, each, kernel, shuffle, sync_warp, warp_scan
 
 if TYPE_CHECKING:
     from . import CudaSchedule
 
 _SEGMENTS = 32
-_NARROW_THREADS = 256
 
 
 @attrs.frozen
 class IntegralConfig:
     band: int = 8
-    """Rows. At most 8, because each needs a warp of the narrowest block."""
-    threads: int = 1024
+    """Rows, and warps of a block."""
+    columns: int = 16
+    """For each lane of a band's block: a multiple of `band`, and at most 32."""
     bands_in_flight: int = 3
     small_side: int = 64
     many_pictures: int = 2048
@@ -39,7 +39,7 @@ class IntegralConfig:
 
     candidates: ClassVar = {
         "band": (4, 8),
-        "threads": (256, 512, 1024),
+        "columns": (8, 16, 32),
         "bands_in_flight": (1, 2, 3, 5),
         "small_rows": (4, 8, 12, 24),
         "small_warps": (2, 4, 8),
@@ -59,10 +59,7 @@ def integral(request: Integral, schedule: "CudaSchedule") -> te.Tensor:
                 _by_warps(request, table, config)
             with case():
                 above.fill()
-                with ir.cases() as size:
-                    for threads, condition in ((_NARROW_THREADS, width <= 2 * _NARROW_THREADS), (config.threads, None)):
-                        with size(condition):
-                            _by_bands(request, table, above, config.band, threads)
+                _by_bands(request, table, above, config.band, config.columns)
     return table.tensor
 
 
@@ -123,14 +120,19 @@ class _ColumnSums:
 
     def fill(self) -> None:
         request, rows, together = self._request, self._config.band, self._config.bands_in_flight
-        batch, _, width = request.terms.shape
+        batch, height, width = request.terms.shape
         with kernel(batch * tirx.ceildiv(width, WARP), _SEGMENTS * WARP) as block:
             totals = block.shared("totals", (_SEGMENTS, WARP), dtype_of(request.terms))
             strips, bands, length = ir.let(tirx.ceildiv(width, WARP)), ir.let(self.bands), ir.let(self._per_segment)
             b, x = ir.let(block.index // strips), ir.let(block.index % strips * WARP + block.lane)
             running, start = ir.variable(request.zero), ir.let(block.warp * length)
             for first in ir.loop(start, tirx.min(start + length, bands), together):
-                values = _load(request, together * rows, lambda i: _term(request, b, first * rows + i, x))
+                # What lies past the last row or column counts for no band, so it need not be 0.
+                values = _load(
+                    request,
+                    together * rows,
+                    lambda i: request.terms[b, tirx.min(first * rows + i, height - 1), tirx.min(x, width - 1)],
+                )
                 for band in ir.unroll(together):
                     with ir.when(tirx.all(first + band < bands, x < width)):
                         self._within[b, first + band, x] = running.value
@@ -145,41 +147,61 @@ class _ColumnSums:
                 self._before[b, block.warp, x] = running.value
 
 
-def _by_bands(request: Integral, table: ir.Array, above: _ColumnSums, rows: int, threads: int) -> None:
-    (batch, height, width), dtype = request.terms.shape, dtype_of(request.terms)
-    with kernel(batch * above.bands, threads, resident=2 if dtype.endswith("32") else 1) as block:
-        totals = block.shared("totals", (rows, block.warps), dtype)
-        starts = block.shared("starts", (rows, block.warps + 1), dtype)
+def _by_bands(request: Integral, table: ir.Array, above: _ColumnSums, rows: int, columns: int) -> None:
+    """A thread sums down its columns, and then a warp along its row, where each lane has `columns` neighbouring ones."""
+    (batch, height, width), dtype, span = request.terms.shape, dtype_of(request.terms), columns * WARP
+    with kernel(batch * above.bands, rows * WARP) as block:
+        # A gap after every 32 keeps the lanes' runs on different banks.
+        tile, each_thread = block.shared("tile", (rows, span + columns), dtype), span // block.threads
         bands = ir.let(above.bands)
         b, band = ir.let(block.index // bands), ir.let(block.index % bands)
         top, column_sum, carry = ir.let(band * rows), above.reader(b, band), ir.variable(request.zero)
-        with ir.when(block.thread <= rows, top + block.thread <= height, tirx.any(block.thread > 0, band == 0)):
-            table[b, top + block.thread, 0] = 0
-        for left in ir.loop(0, width, threads):
-            x = ir.let(left + block.thread)
-            values = _load(request, rows, lambda i: _term(request, b, top + i, x))
-            column = ir.variable(column_sum(tirx.min(x, width - 1)))
-            for i in ir.unroll(rows):
-                column.value += values[i]
-                values[i] = warp_scan(block, column.value)
-            with ir.when(block.lane == WARP - 1):
+        loaded, y = ir.local("loaded", (each_thread, rows + 1), dtype), ir.let(top + block.warp + 1)
+
+        def fetch(left: Expr) -> None:
+            for k in ir.unroll(each_thread):
+                x = ir.let(tirx.min(left + k * block.threads + block.thread, width - 1))
+                loaded[k, 0] = column_sum(x)
                 for i in ir.unroll(rows):
-                    totals[i, block.warp] = values[i]
-            block.sync()
-            with ir.when(block.warp < rows):
-                through = warp_scan(block, ir.let(totals[block.warp, block.lane % block.warps]), block.warps)
-                with ir.when(block.lane == 0):
-                    starts[block.warp, 0] = carry.value
-                with ir.when(block.lane < block.warps):
-                    starts[block.warp, block.lane + 1] = carry.value + through
-                carry.value += shuffle(through, block.warps - 1)
-            block.sync()
-            with ir.when(x < width):
-                with ir.when(band == 0):
-                    table[b, 0, x + 1] = 0
+                    loaded[k, i + 1] = request.terms[b, tirx.min(top + i, height - 1), x]
+
+        fetch(0)
+        with ir.when(band == 0):
+            for x in block.share(width + 1):
+                table[b, 0, x] = 0
+        with ir.when(block.lane == 0, y <= height):
+            table[b, y, 0] = 0
+        for left in ir.loop(0, width, span):
+            for k in ir.unroll(each_thread):
                 for i in ir.unroll(rows):
-                    with ir.when(top + i < height):
-                        table[b, top + i + 1, x + 1] = starts[i, block.warp] + values[i]
+                    loaded[k, 0] += loaded[k, i + 1]
+                    tile[i, (k * block.warps + block.warp) * (WARP + 1) + block.lane] = loaded[k, 0]
+            block.sync()
+            with ir.when(left + span < width):
+                fetch(left + span)
+            own, total = ir.let(block.lane * columns + block.lane * columns // WARP), ir.variable(request.zero)
+            sums = ir.local("sums", columns, dtype)
+            for i in ir.unroll(columns):
+                total.value += tile[block.warp, own + i]
+                sums[i] = total.value
+            through = warp_scan(block, total.value)
+            before = ir.let(carry.value + select(block.lane > 0, shuffle(through, block.lane + WARP - 1), 0))
+            carry.value += shuffle(through, WARP - 1)
+            for i in ir.unroll(columns):
+                tile[block.warp, own + i] = before + sums[i]
+            sync_warp()
+            _store_row(table, (b, y, left + 1), lambda i: tile[block.warp, i * (WARP + 1) + block.lane], block, columns)
+            block.sync()
+
+
+def _store_row(
+    table: ir.Array, start: tuple[Expr, ...], read: Callable[[Expr], Expr], block: Block, count: int
+) -> None:
+    b, y, x = start
+    room = ir.let(select(y < table.shape[1], table.shape[2] - x - block.lane, 0))
+    for i in ir.unroll(count):
+        with ir.when(i * WARP < room):
+            table[b, y, x + i * WARP + block.lane] = read(i)
 
 
 def tilted_integral(request: TiltedIntegral, schedule: "CudaSchedule") -> te.Tensor:

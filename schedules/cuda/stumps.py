@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from . import CudaSchedule
 
 _UNSTAGED_WARPS = 8
+_SEARCHED = 8
+"""Ranks for each lane in one step of a search."""
 
 
 @attrs.frozen
@@ -142,19 +144,33 @@ class _Row:
         found, most = ir.variable(magnitude(balance.value)), ir.variable(warp_reduce(promise.value, tirx.max))
         with ir.repeat(most.value >= found.value):
             owner = ir.let(bit_length(ballot(promise.value == most.value)) - 1)
-            carry = ir.variable(shuffle(start, owner))
-            for first in ir.loop(owner * span, tirx.min((owner + 1) * span, self._samples), WARP):
-                here = ir.let(first + lane)
-                step = ir.let(self._steps[self._sample(here)])
-                through = warp_scan(self._block, step)
-                before = ir.let(carry.value + through - step)
-                gain = ir.let(magnitude(before) - magnitude(balance.value))
-                with ir.when(tirx.all(here < self._samples, magnitude(before) >= found.value)):
-                    with ir.when(is_better(gain, here, rank.value), self._request.separates(self._feature, here)):
-                        rank.value, balance.value = here, before
-                carry.value += shuffle(through, WARP - 1)
+            self._search(owner * span, shuffle(start, owner), found.value, rank, balance)
             promise.value = select(lane == owner, -1, promise.value)
             found.value = warp_reduce(magnitude(balance.value), tirx.max)
             most.value = warp_reduce(promise.value, tirx.max)
         lowest = warp_reduce(select(magnitude(balance.value) == found.value, rank.value, self._samples), tirx.min)
         return lowest, shuffle(balance.value, bit_length(ballot(rank.value == lowest)) - 1)
+
+    def _search(self, start: Expr, at_start: Expr, found: Expr, rank: ir.Variable, balance: ir.Variable) -> None:
+        """The whole warp goes through one lane's part, and each lane keeps the best split that it has seen."""
+        stop, carry = ir.let(tirx.min(start + self._span, self._samples)), ir.variable(at_start)
+        balances, allowed = ir.local("balances", _SEARCHED, "int64"), ir.local("allowed", _SEARCHED, "int32")
+        for first in ir.loop(start, stop, WARP * _SEARCHED):
+            own, total = ir.let(first + self._block.lane * _SEARCHED), ir.variable(0, "int64")
+            for i in ir.unroll(_SEARCHED):
+                balances[i] = total.value
+                total.value += self._steps[self._sample(own + i)]
+            through = warp_scan(self._block, total.value)
+            before, most = ir.let(carry.value + through - total.value), ir.variable(0, "int64")
+            carry.value += shuffle(through, WARP - 1)
+            for i in ir.unroll(_SEARCHED):
+                balances[i] += before
+                most.value = tirx.max(most.value, magnitude(balances[i]))
+            with ir.when(own < stop, most.value >= found):
+                # Asking about every rank at once costs one wait for memory, not one for each.
+                for i in ir.unroll(_SEARCHED):
+                    allowed[i] = self._request.separates(self._feature, tirx.min(own + i, stop - 1))
+                for i in ir.unroll(_SEARCHED):
+                    gain = ir.let(magnitude(balances[i]) - magnitude(balance.value))
+                    with ir.when(tirx.all(own + i < stop, allowed[i] != 0, is_better(gain, own + i, rank.value))):
+                        rank.value, balance.value = own + i, balances[i]

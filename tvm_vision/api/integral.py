@@ -31,8 +31,8 @@ def integral_image(x: Array, *, squared: bool = False, tilted: bool = False, dty
     if dtype is not None:
         dtype = checks.dtype_choice("dtype", dtype, (*checks.INTEGERS * (x_dtype in _LARGEST), *_FLOAT_SUMS))
     elif x_dtype in _LARGEST:
-        bound = height * width * _LARGEST[x_dtype] ** (2 if squared else 1) if type(height * width) is int else math.inf
-        dtype = "int32" if bound < 2**31 else "int64"
+        safe_pixels = (2**31 - 1) // _LARGEST[x_dtype] ** (2 if squared else 1)
+        dtype = "int64" if checks.is_symbol(height * width) or height * width > safe_pixels else "int32"
     else:
         dtype = "float64"
     if len(shape) != 3:

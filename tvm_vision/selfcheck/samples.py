@@ -73,7 +73,7 @@ SAMPLES: dict[str, Callable[[np.random.Generator], Sample]] = {
     "nms": lambda rng: Sample((clustered_boxes(rng, 5000), scores(rng, 5000), 0.5)),
     "batched_nms": lambda rng: Sample((clustered_boxes(rng, 2000), scores(rng, 2000), rng.integers(5, size=2000), 0.5)),
     "multiclass_nms": lambda rng: Sample((_batch_of_boxes(rng), scores(rng, 2, 700, 5), 0.5), {"score_threshold": 0.3}),
-    "integral_image": lambda rng: Sample((textures(rng, 2, 257, 70),)),
+    "integral_image": lambda rng: Sample((textures(rng, 2, 257, 70),), {"dtype": "int32"}),
     "haar_features": lambda rng: Sample(haar_inputs(rng, 100, 150, 12)),
     "best_stumps": lambda rng: Sample(stump_inputs(rng, 40, 1500)),
     "cascade_detect": lambda rng: Sample((textures(rng, 1, 80, 50)[0], random_cascade(rng, (20, 20), (3, 5, 9)))),
