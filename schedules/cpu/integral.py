@@ -1,6 +1,6 @@
 """Integral images on the CPU. A job is a band of rows, which starts from the column sums of the bands above it."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import attrs
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from . import CpuSchedule
 
 _VECTOR_BITS = 256
+_ROWS_AT_ONCE = 8
 
 
 @attrs.frozen
@@ -23,75 +24,113 @@ class IntegralConfig:
     jobs: int = 16
     """A batch smaller than this is cut into bands."""
     least_rows: int = 64
-    least_pixels: int = 1 << 17
-    """Of a picture that is worth cutting."""
+    least_pixels: int = 1 << 20
+    """Of a batch that is worth starting threads for."""
 
-    candidates: ClassVar = {"jobs": (4, 8, 16, 32, 64)}
+    candidates: ClassVar = {"jobs": (4, 8, 16, 32, 64), "least_pixels": (1 << 18, 1 << 20, 1 << 22)}
 
 
 def integral(request: Integral, schedule: "CpuSchedule") -> te.Tensor:
     config, terms, (batch, rows, _) = schedule.config(IntegralConfig), request.terms, request.shape
     width, dtype = terms.shape[2], dtype_of(terms)
-    wanted = tirx.max(tirx.min(config.jobs // tirx.max(batch, 1), rows // config.least_rows), 1)
-    bands = select(rows * width < config.least_pixels, 1, wanted)
+    is_small = batch * rows * width < config.least_pixels
+    bands = select(is_small, 1, tirx.max(tirx.min(config.jobs // tirx.max(batch, 1), rows // config.least_rows), 1))
     with ir.Program("integral") as program:
         table = program.array("table", request.shape, request.dtype)
         sums = program.array("column_sums", (batch, bands - 1, width), dtype)
         bands = ir.let(bands)
-        length = ir.let(tirx.ceildiv(rows, bands))
-        with ir.when(bands > 1):
-            for job in ir.parallel(batch * (bands - 1)):
-                b, band = ir.let(job // (bands - 1)), ir.let(job % (bands - 1))
-                for x in ir.loop(width):
-                    sums[b, band, x] = 0
-                for y in ir.loop(band * length, tirx.min((band + 1) * length, rows - 1)):
-                    for x in ir.loop(width):
-                        sums[b, band, x] += terms[b, y, x]
-            for b in ir.loop(batch):
-                for band in ir.loop(1, bands - 1):
-                    for x in ir.loop(width):
-                        sums[b, band, x] += sums[b, band - 1, x]
-        for job in ir.parallel(batch * bands):
+        length = ir.let(tirx.ceildiv(rows, bands * _ROWS_AT_ONCE) * _ROWS_AT_ONCE)
+
+        def fill(job: Expr) -> None:
             b, band = ir.let(job // bands), ir.let(job % bands)
             top = ir.let(band * length)
-            with ir.cases() as case:
-                with case(band == 0):
-                    for x in ir.loop(width + 1):
-                        table[b, 0, x] = 0
-                with case(top < rows):
-                    _scan(table, (b, top), lambda x: sums[b, band - 1, x], lambda x: request.zero)
+            with ir.when(top < rows):
+                table[b, top, 0], total = 0, ir.variable(request.zero)
+                for x in ir.loop(width):
+                    total.value += tirx.if_then_else(band > 0, sums[b, band - 1, x], request.zero)
+                    table[b, top, x + 1] = total.value
             for y in ir.loop(top + 1, tirx.min(top + length, rows)):
-                _scan(table, (b, y), lambda x: terms[b, y - 1, x], lambda x: cast(table[b, y - 1, x + 1], dtype))
+                _add_row(request, table, b, y)
+
+        with ir.when(bands > 1):
+            _sum_columns(request, sums, length)
+        with ir.cases() as case:
+            for condition, each in ((is_small, ir.loop), (None, ir.parallel)):
+                with case(condition):
+                    for job in each(batch * bands):
+                        fill(job)
     return table.tensor
 
 
-def _scan(table: ir.Array, row: tuple[Expr, Expr], term: Callable[[Expr], Expr], above: Callable[[Expr], Expr]) -> None:
-    """Writes a row of the table: the running sums of `term`, on top of `above`."""
-    width, dtype = table.shape[2] - 1, dtype_of(term(0))
-    lanes = _VECTOR_BITS // bits_of(dtype)
-    values, carry = ir.local("values", lanes, dtype), ir.local("carry", lanes, dtype)
-    every, zeros = tirx.Ramp(0, 1, lanes), tirx.Broadcast(cast(0, dtype), lanes)
+def _short_type(request: Integral) -> str:
+    return "uint16" if request.are_bytes else dtype_of(request.terms)
 
-    def rearranged(sources: list[int]) -> Expr:
-        """Of `values`, where -1 stands for 0."""
-        return tirx.Shuffle([values.buffer[every], zeros], [lanes + i if s < 0 else s for i, s in enumerate(sources)])
 
-    table[*row, 0] = 0
-    T.buffer_store(carry.buffer, zeros, [every])
-    for x in ir.loop(0, width - lanes + 1, lanes):
-        with T.vectorized(0, lanes) as i:
-            values[i] = term(x + i)
-        # Sklansky's scan, whose shuffles stay within half a vector until the last step.
+def _sum_columns(request: Integral, sums: ir.Array, length: Expr) -> None:
+    """Down to the end of each band. The sums of a band that ends past the picture are never used."""
+    (batch, height, width), bands = request.terms.shape, ir.let(sums.shape[1])
+    for job in ir.parallel(batch * bands):
+        b, band = ir.let(job // bands), ir.let(job % bands)
+        for x in ir.loop(width):
+            sums[b, band, x] = 0
+        for y in ir.loop(band * length, tirx.min((band + 1) * length, height - _ROWS_AT_ONCE + 1), _ROWS_AT_ONCE):
+            for x in ir.loop(width):
+                sums[b, band, x] += sum(
+                    cast(request.terms[b, y + i, x], _short_type(request)) for i in range(_ROWS_AT_ONCE)
+                )
+    for b in ir.loop(batch):
+        for band in ir.loop(1, bands):
+            for x in ir.loop(width):
+                sums[b, band, x] += sums[b, band - 1, x]
+
+
+def _add_row(request: Integral, table: ir.Array, b: Expr, y: Expr) -> None:
+    """Writes a row of the table: the one above it, plus the running sums of a row of terms."""
+    width, dtype, short = request.terms.shape[2], dtype_of(request.terms), _short_type(request)
+    lanes, count = _VECTOR_BITS // bits_of(dtype), _VECTOR_BITS // bits_of(short)
+    values, totals = _Vector("values", count, short), _Vector("totals", lanes, dtype)
+    carry = _Vector("carry", lanes, dtype)
+    table[b, y, 0] = 0
+    carry.value = carry.zeros
+    for x in ir.loop(0, width - count + 1, count):
+        with T.vectorized(0, count) as i:
+            values.array[i] = request.terms[b, y - 1, x + i]
+        # Sklansky's scan of each run of `lanes` values, whose shuffles mostly stay within half a vector.
         for half in (1 << step for step in range(lanes.bit_length() - 1)):
-            sources = [i // half * half - 1 if i & half else -1 for i in range(lanes)]
-            T.buffer_store(values.buffer, values.buffer[every] + rearranged(sources), [every])
-        with T.vectorized(0, lanes) as i:
-            table[*row, x + i + 1] = values[i] + carry[i] + above(x + i)
-        T.buffer_store(carry.buffer, carry.buffer[every] + rearranged([lanes - 1] * lanes), [every])
-    total = ir.variable(carry[0])
-    for x in ir.loop(width // lanes * lanes, width):
-        total.value += term(x)
-        table[*row, x + 1] = total.value + above(x)
+            values.value += values.rearranged([i // half * half - 1 if i & half else None for i in range(count)])
+        for first in range(0, count, lanes):
+            with T.vectorized(0, lanes) as i:
+                totals.array[i] = values.array[first + i]
+            with T.vectorized(0, lanes) as i:
+                above = cast(table[b, y - 1, x + first + i + 1], dtype)
+                table[b, y, x + first + i + 1] = totals.array[i] + carry.array[i] + above
+            carry.value += totals.rearranged([lanes - 1] * lanes)
+    total = ir.variable(carry.array[0])
+    for x in ir.loop(width // count * count, width):
+        total.value += request.terms[b, y - 1, x]
+        table[b, y, x + 1] = total.value + cast(table[b, y - 1, x + 1], dtype)
+
+
+class _Vector:
+    """A local array that is also read and written whole, through `value`."""
+
+    def __init__(self, name: str, lanes: int, dtype: str) -> None:
+        self.array, self.zeros = ir.local(name, lanes, dtype), tirx.Broadcast(cast(0, dtype), lanes)
+        self._every = tirx.Ramp(0, 1, lanes)
+
+    @property
+    def value(self) -> Expr:
+        return self.array.buffer[self._every]
+
+    @value.setter
+    def value(self, value: Expr) -> None:
+        T.buffer_store(self.array.buffer, value, [self._every])
+
+    def rearranged(self, sources: Sequence[int | None]) -> Expr:
+        """The lane that each source names, or 0."""
+        return tirx.Shuffle(
+            [self.value, self.zeros], [len(sources) + i if s is None else s for i, s in enumerate(sources)]
+        )
 
 
 def tilted_integral(request: TiltedIntegral, schedule: "CpuSchedule") -> te.Tensor:

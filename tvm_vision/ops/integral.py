@@ -16,6 +16,8 @@ class Integral(Request[te.Tensor]):
 
     terms: te.Tensor
     dtype: str
+    are_bytes: bool
+    """Whether the terms lie from 0 to 255, so that short sums of them fit 16 bits."""
 
     @property
     def shape(self) -> tuple[Expr, Expr, Expr]:
@@ -52,5 +54,6 @@ def integral_image(
         value = cast(cast(x[index], "float32") if dtype.endswith("float16") else x[index], wide)
         return value * value if squared else value
 
+    are_bytes = dtype in ("uint8", "bool") and not squared and "int" in sum_dtype
     request = TiltedIntegral if tilted else Integral
-    return {"table": schedule(request(te.compute(x.shape, term, "terms"), sum_dtype))}
+    return {"table": schedule(request(te.compute(x.shape, term, "terms"), sum_dtype, are_bytes))}
