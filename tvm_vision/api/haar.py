@@ -10,6 +10,7 @@ from tvm_vision.runtime.signature import check_size
 
 from . import checks
 from .call import call
+from .replay import replayed
 
 _PATTERNS = (
     ((2, 1), [(1, 0)], [(0, 0)]),
@@ -47,6 +48,7 @@ def _placings(length: int, cells: int) -> int:
     return sizes * (length + 1) - cells * sizes * (sizes + 1) // 2
 
 
+@replayed
 def haar_features(integral: Array, features: Any) -> Array:
     """int32 [F, N]: the sum over each feature's positive rectangles less that over its negative ones, in each picture.
 
@@ -81,6 +83,7 @@ def _check_rectangles(features: np.ndarray, width: Any, height: Any) -> None:
             )
 
 
+@replayed
 def best_stumps(values: Array, order: Array, labels: Any, weights: Any) -> Stumps:
     """For each row of `values` [F, N], the threshold and polarity with the least weighted error.
 

@@ -9,12 +9,14 @@ from tvm_vision.runtime.places import Array, place_of
 
 from . import checks
 from .call import call
+from .replay import replayed
 
 _INPUT_TYPES = (*checks.NUMBERS, "bool")
 _FLOAT_SUMS = ("float64", "float32")
 _LARGEST = {dtype: max(np.iinfo(dtype).max, -np.iinfo(dtype).min) for dtype in checks.INTEGERS} | {"bool": 1}
 
 
+@replayed
 def integral_image(x: Array, *, squared: bool = False, tilted: bool = False, dtype: Any = None) -> Array:
     """The table [..., H + 1, W + 1] of `x` [..., H, W] whose entry [Y, X] is `x[..., :Y, :X].sum()`, as in OpenCV.
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_vision.selfcheck import samples
+from tvm_vision.selfcheck import cascades, samples
 from tvm_vision.selfcheck.samples import SAMPLES, Sample, clustered_boxes, scores
 
 
@@ -64,6 +64,11 @@ def _yolo(batch: int, score: float, most: int) -> Workload:
     return Workload("yolo_detect", f"score {score}, batch {batch}", make)
 
 
+def _integral(count: int, width: int, height: int) -> Workload:
+    label = f"{count}x{height}x{width}"
+    return Workload("integral_image", label, lambda rng: Sample((cascades.textures(rng, count, width, height),)))
+
+
 _LISTED = [
     *(_argsort(*shape) for shape in ((1, 20000), (80, 10000), (1, 1000000), (8000, 1000), (1000, 7000))),
     *(_topk(*sizes) for sizes in ((100, 1, 100000), (1000, 8, 200000))),
@@ -71,6 +76,9 @@ _LISTED = [
     *(_proposal(batch) for batch in (1, 8)),
     _region(64, "NHWC"),
     *(_yolo(batch, *limits) for batch in (1, 8) for limits in ((0.25, 300), (0.001, 10000))),
+    *(_integral(*sizes) for sizes in ((1, 1920, 1080), (1, 3840, 2160), (10000, 24, 24))),
+    Workload("haar_features", "4000x5000", lambda rng: Sample(cascades.haar_inputs(rng, 4000, 5000, 24))),
+    Workload("best_stumps", "4000x5000", lambda rng: Sample(cascades.stump_inputs(rng, 4000, 5000))),
 ]
 _SAMPLED = [
     Workload(name, "sample", make) for name, make in SAMPLES.items() if all(w.operator != name for w in _LISTED)
