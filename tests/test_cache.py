@@ -21,7 +21,9 @@ def start(tmp_path):
     def start(**variables):
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)} | variables
         options = {"cwd": Path(__file__).parents[1], "text": True, "start_new_session": True, "env": environment}
-        return subprocess.Popen([sys.executable, "-c", CALL], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+        return subprocess.Popen(
+            [sys.executable, "-c", CALL], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
+        )
 
     return start
 

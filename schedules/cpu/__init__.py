@@ -7,20 +7,24 @@ import attrs
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tvm_vision.ops.cascade import CascadeHits
 from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of, substitute
 from tvm_vision.ops.grouping import Group
+from tvm_vision.ops.haar import HaarFeatures
 from tvm_vision.ops.hog import Descriptors, Hits, Scores
 from tvm_vision.ops.hog_blocks import Blocks
+from tvm_vision.ops.integral import Integral, TiltedIntegral
 from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.sorting import Sort
+from tvm_vision.ops.stumps import BestSplits
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from .. import ir
 from ..base import TargetSchedule
 from ..grouping import group
 from ..tables import tabulate
-from . import hog, hog_blocks, pyramid, sort, suppress
+from . import cascade, haar, hog, hog_blocks, integral, pyramid, sort, stumps, suppress
 
 
 @attrs.frozen
@@ -32,6 +36,11 @@ class CpuSchedule(TargetSchedule):
         Descriptors: hog.descriptors,
         Scores: hog.scores,
         Hits: hog.hits,
+        Integral: integral.integral,
+        TiltedIntegral: integral.tilted_integral,
+        HaarFeatures: haar.haar_features,
+        BestSplits: stumps.best_splits,
+        CascadeHits: cascade.cascade_hits,
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: suppress.suppress_classes,

@@ -7,20 +7,24 @@ import attrs
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from tvm_vision.ops.cascade import CascadeHits
 from tvm_vision.ops.definition import Tabulate
 from tvm_vision.ops.expr import Expr, dtype_of
 from tvm_vision.ops.grouping import Group
+from tvm_vision.ops.haar import HaarFeatures
 from tvm_vision.ops.hog import Descriptors, Hits, Scores
 from tvm_vision.ops.hog_blocks import Blocks
+from tvm_vision.ops.integral import Integral, TiltedIntegral
 from tvm_vision.ops.pyramid import Pyramid
 from tvm_vision.ops.region import Region
 from tvm_vision.ops.sorting import Sort
+from tvm_vision.ops.stumps import BestSplits
 from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 
 from ..base import TargetSchedule
 from ..grouping import group
 from ..tables import tabulate
-from . import classes, hog, hog_blocks, pyramid, region, sort, suppress, threads
+from . import cascade, classes, haar, hog, hog_blocks, integral, pyramid, region, sort, stumps, suppress, threads
 
 _THREADS = 256
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
@@ -38,6 +42,11 @@ class CudaSchedule(TargetSchedule):
         Descriptors: hog.descriptors,
         Scores: hog.scores,
         Hits: hog.hits,
+        Integral: integral.integral,
+        TiltedIntegral: integral.tilted_integral,
+        HaarFeatures: haar.haar_features,
+        BestSplits: stumps.best_splits,
+        CascadeHits: cascade.cascade_hits,
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: classes.suppress_classes,

@@ -1,5 +1,5 @@
 """The workloads of `benchmark.py`, and how they are measured."""
 
-from . import hog, proposal, sorting, suppression, yolo
+from . import cascades, hog, proposal, sorting, suppression, yolo
 
-WORKLOADS = [workload for area in (sorting, suppression, proposal, yolo, hog) for workload in area.WORKLOADS]
+WORKLOADS = [workload for area in (sorting, suppression, proposal, yolo, hog, cascades) for workload in area.WORKLOADS]

@@ -1,0 +1,155 @@
+"""Integral images on the CPU. A job is a band of rows, which starts from the column sums of the bands above it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import attrs
+from tvm import te, tirx
+from tvm.script.ir_builder import tirx as T
+
+from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, select
+from tvm_vision.ops.integral import Integral, TiltedIntegral
+
+from .. import ir
+
+if TYPE_CHECKING:
+    from . import CpuSchedule
+
+_VECTOR_BITS = 256
+_ROWS_AT_ONCE = 8
+
+
+@attrs.frozen
+class IntegralConfig:
+    jobs: int = 16
+    """A batch smaller than this is cut into bands."""
+    least_rows: int = 64
+    least_pixels: int = 1 << 20
+    """Of a batch that is worth starting threads for."""
+
+    candidates: ClassVar = {"jobs": (4, 8, 16, 32, 64), "least_pixels": (1 << 18, 1 << 20, 1 << 22)}
+
+
+def integral(request: Integral, schedule: "CpuSchedule") -> te.Tensor:
+    config, terms, (batch, rows, _) = schedule.config(IntegralConfig), request.terms, request.shape
+    width, dtype = terms.shape[2], dtype_of(terms)
+    is_small = batch * rows * width < config.least_pixels
+    bands = select(is_small, 1, tirx.max(tirx.min(config.jobs // tirx.max(batch, 1), rows // config.least_rows), 1))
+    with ir.Program("integral") as program:
+        table = program.array("table", request.shape, request.dtype)
+        sums = program.array("column_sums", (batch, bands - 1, width), dtype)
+        bands = ir.let(bands)
+        length = ir.let(tirx.ceildiv(rows, bands * _ROWS_AT_ONCE) * _ROWS_AT_ONCE)
+
+        def fill(job: Expr) -> None:
+            b, band = ir.let(job // bands), ir.let(job % bands)
+            top = ir.let(band * length)
+            with ir.when(top < rows):
+                table[b, top, 0], total = 0, ir.variable(request.zero)
+                for x in ir.loop(width):
+                    total.value += tirx.if_then_else(band > 0, sums[b, band - 1, x], request.zero)
+                    table[b, top, x + 1] = total.value
+            for y in ir.loop(top + 1, tirx.min(top + length, rows)):
+                _add_row(request, table, b, y)
+
+        with ir.when(bands > 1):
+            _sum_columns(request, sums, length)
+        with ir.cases() as case:
+            for condition, each in ((is_small, ir.loop), (None, ir.parallel)):
+                with case(condition):
+                    for job in each(batch * bands):
+                        fill(job)
+    return table.tensor
+
+
+def _short_type(request: Integral) -> str:
+    return "uint16" if request.are_bytes else dtype_of(request.terms)
+
+
+def _sum_columns(request: Integral, sums: ir.Array, length: Expr) -> None:
+    """Down to the end of each band. The sums of a band that ends past the picture are never used."""
+    (batch, height, width), bands = request.terms.shape, ir.let(sums.shape[1])
+    for job in ir.parallel(batch * bands):
+        b, band = ir.let(job // bands), ir.let(job % bands)
+        for x in ir.loop(width):
+            sums[b, band, x] = 0
+        for y in ir.loop(band * length, tirx.min((band + 1) * length, height - _ROWS_AT_ONCE + 1), _ROWS_AT_ONCE):
+            for x in ir.loop(width):
+                sums[b, band, x] += sum(
+                    cast(request.terms[b, y + i, x], _short_type(request)) for i in range(_ROWS_AT_ONCE)
+                )
+    for b in ir.loop(batch):
+        for band in ir.loop(1, bands):
+            for x in ir.loop(width):
+                sums[b, band, x] += sums[b, band - 1, x]
+
+
+def _add_row(request: Integral, table: ir.Array, b: Expr, y: Expr) -> None:
+    """Writes a row of the table: the one above it, plus the running sums of a row of terms."""
+    width, dtype, short = request.terms.shape[2], dtype_of(request.terms), _short_type(request)
+    lanes, count = _VECTOR_BITS // bits_of(dtype), _VECTOR_BITS // bits_of(short)
+    values, totals = _Vector("values", count, short), _Vector("totals", lanes, dtype)
+    carry = _Vector("carry", lanes, dtype)
+    table[b, y, 0] = 0
+    carry.value = carry.zeros
+    for x in ir.loop(0, width - count + 1, count):
+        with T.vectorized(0, count) as i:
+            values.array[i] = request.terms[b, y - 1, x + i]
+        # Sklansky's scan of each run of `lanes` values, whose shuffles mostly stay within half a vector.
+        for half in (1 << step for step in range(lanes.bit_length() - 1)):
+            values.value += values.rearranged([i // half * half - 1 if i & half else None for i in range(count)])
+        for first in range(0, count, lanes):
+            with T.vectorized(0, lanes) as i:
+                totals.array[i] = values.array[first + i]
+            with T.vectorized(0, lanes) as i:
+                above = cast(table[b, y - 1, x + first + i + 1], dtype)
+                table[b, y, x + first + i + 1] = totals.array[i] + carry.array[i] + above
+            carry.value += totals.rearranged([lanes - 1] * lanes)
+    total = ir.variable(carry.array[0])
+    for x in ir.loop(width // count * count, width):
+        total.value += request.terms[b, y - 1, x]
+        table[b, y, x + 1] = total.value + cast(table[b, y - 1, x + 1], dtype)
+
+
+class _Vector:
+    """A local array that is also read and written whole, through `value`."""
+
+    def __init__(self, name: str, lanes: int, dtype: str) -> None:
+        self.array, self.zeros = ir.local(name, lanes, dtype), tirx.Broadcast(cast(0, dtype), lanes)
+        self._every = tirx.Ramp(0, 1, lanes)
+
+    @property
+    def value(self) -> Expr:
+        return self.array.buffer[self._every]
+
+    @value.setter
+    def value(self, value: Expr) -> None:
+        T.buffer_store(self.array.buffer, value, [self._every])
+
+    def rearranged(self, sources: Sequence[int | None]) -> Expr:
+        """The lane that each source names, or 0."""
+        return tirx.Shuffle(
+            [self.value, self.zeros], [len(sources) + i if s is None else s for i, s in enumerate(sources)]
+        )
+
+
+def tilted_integral(request: TiltedIntegral, schedule: "CpuSchedule") -> te.Tensor:
+    """A picture to a thread, a row at a time, keeping the sum so far of each diagonal."""
+    terms, dtype, (batch, height, width) = request.terms, dtype_of(request.terms), request.terms.shape
+    with ir.Program("tilted_integral") as program:
+        table = program.array("table", request.shape, request.dtype)
+        diagonals = [program.array(name, (batch, height + width + 1), dtype) for name in ("from_left", "from_right")]
+        from_left, from_right = diagonals
+        for b in ir.parallel(batch):
+            for i in ir.loop(height + width + 1):
+                from_left[b, i], from_right[b, i] = 0, 0
+            for x in ir.loop(width + 1):
+                table[b, 0, x] = 0
+            for y in ir.loop(height):
+                table[b, y + 1, 0] = cast(table[b, y, 0], dtype) + from_right[b, y]
+                for x in ir.loop(width):
+                    term, right = ir.let(terms[b, y, x]), ir.let(from_right[b, x + y + 1])
+                    left = ir.let(from_left[b, x + height - y] + term)
+                    table[b, y + 1, x + 1] = cast(table[b, y, x + 1], dtype) + (left + right)
+                    from_left[b, x + height - y], from_right[b, x + y + 1] = left, right + term
+    return table.tensor

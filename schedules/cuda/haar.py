@@ -1,0 +1,134 @@
+"""Haar features, at the speed of writing them.
+
+A block copies the integral images of a run of samples to shared memory, with the samples of one cell side by side.
+Each warp then takes features in turn, with its lanes along the samples. Tables too large for that are transposed in
+global memory.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, ClassVar
+
+import attrs
+from tvm import te, tirx
+
+from tvm_vision.ops.expr import Expr, select
+from tvm_vision.ops.haar import CORNERS, HaarFeatures
+
+from .. import ir
+from ..haar import Term, Terms, runs_of
+from .threads import WARP, Block, each, kernel, shuffle
+
+if TYPE_CHECKING:
+    from . import CudaSchedule
+
+_CELL_BITS = 16
+
+
+@attrs.frozen
+class HaarConfig:
+    samples: tuple[int, ...] = (4, 2, 1)
+    """For each lane. The first that fits shared memory is used."""
+    warps: int = 32
+    blocks: int = 396
+    alignment: int = 8
+    """Each row's run starts at a multiple of this many values, so that no two blocks write parts of one sector."""
+
+    candidates: ClassVar = {
+        "samples": ((4, 2, 1), (2, 1)),
+        "warps": (16, 24, 32),
+        "blocks": (132, 264, 396, 660),
+        "alignment": (2, 8, 16, 32),
+    }
+
+
+def haar_features(request: HaarFeatures, schedule: "CudaSchedule") -> te.Tensor:
+    config, (features, samples) = schedule.config(HaarConfig), request.shape
+    rooms = {each_lane: schedule.shared_bytes // 4 // _pitch(each_lane, config) - 1 for each_lane in config.samples}
+    with ir.Program("haar_features") as program:
+        values = program.array("values", request.shape, request.dtype)
+        spilled = select(request.cells > max(rooms.values()), request.cells, 0)
+        transposed = program.array("transposed", (spilled, samples), "uint32")
+        terms = Terms(program, request, schedule)
+        with ir.when(features > 0, samples > 0), ir.cases() as case:
+            for each_lane, room in rooms.items():
+                with case(request.cells <= room):
+                    _staged(request, terms, values, each_lane, room, config)
+            with case():
+                _unstaged(request, terms, values, transposed)
+    return values.tensor
+
+
+def _pitch(each_lane: int, config: HaarConfig) -> int:
+    """Odd, so that transposing meets no bank twice."""
+    return each_lane * WARP + config.alignment - 1
+
+
+def _staged(
+    request: HaarFeatures, terms: Terms, values: ir.Array, each_lane: int, room: int, config: HaarConfig
+) -> None:
+    (features, samples), pitch, slack = request.shape, _pitch(each_lane, config), config.alignment - 1
+    runs = tirx.ceildiv(samples + slack, each_lane * WARP)
+    groups = tirx.max(tirx.min(config.blocks // runs, features // config.warps), 1)
+    with kernel(runs * groups, config.warps * WARP) as block:
+        tile, runs = block.shared("tile", room * pitch, "uint32"), ir.let(runs)
+        first = ir.let(block.index % runs * each_lane * WARP - slack)
+        _transpose(request, block, tile, first, pitch)
+        block.sync()
+        share = ir.let(tirx.ceildiv(features, ir.let(groups) * block.warps))
+        start = ir.let((block.index // runs * block.warps + block.warp) * share)
+        stop, totals = ir.let(tirx.min(start + share, features)), ir.local("totals", each_lane, "uint32")
+        for feature, read in _fetched(terms, block, start, stop, pitch):
+            own = ir.let(slack - feature * samples % config.alignment + block.lane)
+            for i in ir.unroll(each_lane):
+                totals[i] = 0
+            for some in runs_of(read):
+                for i in ir.unroll(each_lane):
+                    totals[i] += sum(term.times(tile[term.cell + own + i * WARP]) for term in some)
+            for i in ir.unroll(each_lane):
+                sample = first + own + i * WARP
+                with ir.when(tirx.all(sample >= 0, sample < samples)):
+                    values[feature, sample] = request.value(totals[i], sample)
+
+
+def _transpose(request: HaarFeatures, block: Block, tile: ir.Array, first: Expr, pitch: int) -> None:
+    loads = -(-pitch // block.warps)
+    entries = ir.local("entries", loads, "uint32")
+    for cell in ir.loop(block.lane, request.cells, WARP):
+        for i in ir.unroll(loads):
+            sample = tirx.min(tirx.max(first + i * block.warps + block.warp, 0), request.shape[1] - 1)
+            entries[i] = request.entry(sample, cell)
+        for i in ir.unroll(loads):
+            with ir.when(i * block.warps + block.warp < pitch):
+                tile[cell * pitch + i * block.warps + block.warp] = entries[i]
+
+
+def _fetched(
+    terms: Terms, block: Block, start: Expr, stop: Expr, pitch: int
+) -> Iterator[tuple[Expr, Callable[[int], Term]]]:
+    """A warp's features, with their cells multiplied by `pitch`.
+
+    A load would wait behind the stores, so each lane fetches one feature ahead of time and hands its terms round.
+    """
+    words = ir.local("words", CORNERS, "int32")
+    for first in ir.loop(start, stop, WARP):
+        for i in ir.unroll(CORNERS):
+            term = terms.read(tirx.min(first + block.lane, stop - 1), i)
+            words[i] = (term.factor * (1 << _CELL_BITS)) | (term.cell * pitch)
+        for lane in ir.loop(tirx.min(stop - first, WARP)):
+
+            def read(i: int) -> Term:
+                word = shuffle(words[i], lane)
+                return Term(ir.let(word & ((1 << _CELL_BITS) - 1)), ir.let(word >> _CELL_BITS))
+
+            yield ir.let(first + lane), read
+
+
+def _unstaged(request: HaarFeatures, terms: Terms, values: ir.Array, transposed: ir.Array) -> None:
+    features, samples = request.shape
+    for job in each(request.cells * samples):
+        transposed[job // samples, job % samples] = request.entry(job % samples, job // samples)
+    for job in each(features * samples):
+        feature, sample, total = ir.let(job // samples), ir.let(job % samples), ir.variable(0, "uint32")
+        for some in runs_of(lambda i: terms.read(feature, i)):
+            total.value += sum(term.times(transposed[term.cell, sample]) for term in some)
+        values[feature, sample] = request.value(total.value, sample)
