@@ -1,14 +1,17 @@
-"""Times each operator's public call on the GPU beside its peers, in one process, and checks every result."""
+"""Times each operator's public call beside its peers, in one process, and checks every result."""
 
 import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from benchmarks import WORKLOADS
 from benchmarks.harness import load_cases, measure
 from benchmarks.report import table
+
+FORMAT = 1
 
 
 def main() -> int:
@@ -16,17 +19,32 @@ def main() -> int:
     parser.add_argument("words", nargs="*", help="run only the workloads whose name has one of these in it")
     parser.add_argument("--peers", type=Path, metavar="FOLDER", help="a package of further peers, and their inputs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    parser.add_argument("--cpu", action="store_true", help="time the CPU schedules instead")
     args = parser.parse_args()
-    workloads = [w for w in WORKLOADS if not args.words or any(word in w.name for word in args.words)]
-    if not workloads:
-        parser.error(f"no workload matches; they are: {'; '.join(w.name for w in WORKLOADS)}")
-    if not torch.cuda.is_available():
-        parser.error("PyTorch sees no CUDA device")
-    results = measure(workloads, load_cases(args.peers) if args.peers else {})
+    results = {"format": FORMAT, **(_on_cpu if args.cpu else _on_gpu)(args)}
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     print(table(results))
     return int(any("error" in row for row in results["rows"]))
+
+
+def _on_gpu(args: argparse.Namespace) -> dict[str, Any]:
+    names = _chosen([workload.name for workload in WORKLOADS], args.words)
+    if not torch.cuda.is_available():
+        sys.exit("PyTorch sees no CUDA device: try --cpu")
+    return measure([w for w in WORKLOADS if w.name in names], load_cases(args.peers) if args.peers else {})
+
+
+def _on_cpu(args: argparse.Namespace) -> dict[str, Any]:
+    from benchmarks import cpu
+
+    return cpu.measure(_chosen(list(cpu.WORKLOADS), args.words))
+
+
+def _chosen(names: list[str], words: list[str]) -> list[str]:
+    if chosen := [name for name in names if not words or any(word in name for word in words)]:
+        return chosen
+    sys.exit(f"no workload matches; they are: {'; '.join(names)}")
 
 
 if __name__ == "__main__":

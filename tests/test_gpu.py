@@ -9,8 +9,10 @@ import tvm
 import tvm_ffi
 
 import tvm_vision as tv
-from tests.backends import map_arrays, needs_gpu, to_torch
+from tests.backends import HAS_GPU, map_arrays, needs_gpu, to_torch
 from tests.test_arrays import parts
+from tvm_vision.runtime.places import place_of
+from tvm_vision.runtime.signature import MAX_ELEMENTS
 from tvm_vision.selfcheck.samples import SAMPLES, YOLO_ANCHORS, scores, yolo_head
 
 pytestmark = needs_gpu
@@ -125,3 +127,27 @@ def test_arrays_on_different_devices_are_refused():
         ValueError, match=r"scores: expected a PyTorch array on cuda:0.* got a PyTorch array on the CPU"
     ):
         tv.nms(torch.zeros(3, 4, device="cuda"), torch.zeros(3), 0.5)
+
+
+def test_a_call_works_after_running_out_of_memory(rng):
+    x = to_torch(scores(rng, 2, 9))
+    torch.cuda.set_per_process_memory_fraction(0.01)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            tv.multiclass_nms(x[:, :4, None].expand(2, 4, 4), x[:, :4, None], 0.5, max_output=200_000_000)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(tv.argsort(x), x.argsort())
+    with pytest.raises(Exception, match="out of memory"):
+        place_of(tvm.runtime.from_dlpack(x), "x").empty((1 << 40,), "int8")
+    assert tv.argsort(tvm.runtime.from_dlpack(x)).numpy().tolist() == x.argsort().tolist()
+
+
+@pytest.mark.skipif(HAS_GPU and torch.cuda.mem_get_info()[1] < 40e9, reason="needs 40 GB")
+def test_the_largest_tensors_allowed():
+    x = torch.zeros(MAX_ELEMENTS, dtype=torch.int8, device="cuda")
+    x[-1], x[5] = 2, 1
+    assert tv.topk(x.view(1, -1), 3)[1].tolist() == [[MAX_ELEMENTS - 1, 5, 0]]
+    assert tv.sort(x.view(-1, 1000), descending=True, index_dtype="int32")[1][-1, :2].tolist() == [999, 0]
+    del x
+    torch.cuda.empty_cache()

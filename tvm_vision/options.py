@@ -1,6 +1,6 @@
 """The values that structural options may take. An option means the same in every operator that has it."""
 
-FLOATS = ("float32", "float16", "bfloat16", "float64")
+FLOATS: tuple[str, ...] = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
 NUMBERS = FLOATS + INTEGERS
 

@@ -14,7 +14,7 @@ class Detections(NamedTuple):
     """int32 [B, M]"""
     indices: Any
     """int32 [B, M]: which of the input's boxes each one is."""
-    count: Any  # type: ignore[assignment]
+    count: Any
     """int32 [B]"""
 
 
@@ -36,5 +36,5 @@ class Proposals(NamedTuple):
     """[B * rows, 5] as image number, x1, y1, x2, y2."""
     scores: Any
     """[B * rows]"""
-    count: Any  # type: ignore[assignment]
+    count: Any
     """int32 [B]: how many of each image's rows come before the first repeat."""

@@ -78,7 +78,7 @@ def _check_round(stumps: Any, values: torch.Tensor, order: torch.Tensor, *sample
     assert_same(on_host(*(field[_CHECKED] for field in stumps)), expected)
 
 
-def _photographs() -> np.ndarray:
+def photographs() -> np.ndarray:
     """Grey 1080 x 1920: scikit-image's photographs side by side, each at its own resolution."""
     from skimage import color, data
 
@@ -92,7 +92,7 @@ def _detection_inputs() -> tuple[Any, ...]:
     import cv2
 
     folder = Path(os.environ.get("HAARCASCADES") or cv2.data.haarcascades)
-    return *on_gpu(_photographs()), tv.Cascade.load(folder / "haarcascade_frontalface_default.xml")
+    return *on_gpu(photographs()), tv.Cascade.load(folder / "haarcascade_frontalface_default.xml")
 
 
 def _check_detection(found: Any, image: torch.Tensor, cascade: tv.Cascade) -> None:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -74,7 +74,7 @@ def choice(name: str, value: T, allowed: Sequence[Any] = ()) -> T:
     """One of the `allowed` values, which for a structural option are known from its name."""
     allowed = allowed or CHOICES[name]
     try:
-        return allowed[allowed.index(value)]
+        return cast(T, allowed[allowed.index(value)])
     except ValueError:
         raise ValueError(f"{name}: expected one of {', '.join(map(repr, allowed))}, got {value!r}") from None
 

@@ -48,7 +48,7 @@ def replayed(function: Function) -> Function:
                 if len(traces) >= _REMEMBERED_CALLS:
                     traces.clear()
                 traces[key] = trace
-            if trace.is_current():
+            if trace.place.is_current():
                 return trace.replay(tensors)
         except _Unsuited:
             pass
@@ -93,8 +93,7 @@ class _Trace(GraphPlace):
             place = place_of(tensors[0] if tensors else None, "")
             if place.is_host or any(place_of(tensor, "") is not place or tensor.is_neg() for tensor in tensors):
                 raise _Unsuited
-            self._place = cast(TorchPlace, place)
-            self.is_current = self._place.is_current
+            self.place = cast(TorchPlace, place)
             arguments, values = map_leaves(self.wrap, (arguments, tuple(options.values())))
             result = function(*arguments, **dict(zip(options, values, strict=True)))
         except (TypeError, ValueError):
@@ -106,8 +105,8 @@ class _Trace(GraphPlace):
     def replay(self, tensors: list[Any]) -> Any:
         slots = self._slots
         if self._constants:
-            stream = self._place.stream()
-            slots = self._upload(stream) if self._place.is_capturing(stream) else self._uploaded(stream)
+            stream = self.place.stream()
+            slots = self._upload(stream) if self.place.is_capturing(stream) else self._uploaded(stream)
         values = tensors + slots[self._inputs :]
         for step in self._steps:
             step(values)
@@ -119,18 +118,18 @@ class _Trace(GraphPlace):
         return GraphArray(self, next(self._numbers), tuple(value.shape), str(value.dtype).removeprefix("torch."))
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
-        operator = operator_for(self._place.target, variant.operator, arguments, variant.options)
+        operator = operator_for(self.place.target, variant.operator, arguments, variant.options)
         plan, function = operator.plan(arguments), operator.function
         if plan.has_empty_array:
             raise _Unsuited
         given = [argument.value if isinstance(argument, GraphArray) else self._slot(argument) for argument in arguments]
         made = [self._array(*kind) for kind in (*plan.results, plan.scratch)]
         read = itemgetter(*given, *(array.value for array in made))
-        self._makers = makers = {array.value: self._place.allocator(array.shape, array.dtype) for array in made}
+        self._makers = makers = {array.value: self.place.allocator(array.shape, array.dtype) for array in made}
         if plan.scratch[0] == (1,):
             # No part of it is in use, so any address will do.
             del makers[made[-1].value]
-            self._slots[made[-1].value] = describe(_UNUSED_ADDRESS, *plan.scratch, self._place.gpu)
+            self._slots[made[-1].value] = describe(_UNUSED_ADDRESS, *plan.scratch, self.place.gpu)
 
         def launch(values: list[Any]) -> None:
             for slot, make in makers.items():
@@ -159,11 +158,11 @@ class _Trace(GraphPlace):
 
     def number(self, array: GraphArray) -> None:
         """The last launch writes it straight to the host, which saves a copy."""
-        self._makers[array.value] = self._place.mailbox
+        self._makers[array.value] = self.place.mailbox
 
     def leading(self, array: GraphArray, count: None) -> GraphArray:
         def cut(values: list[Any]) -> None:
-            values[array.value].resize_((self._place.read_mailbox(), *array.shape[2:]))
+            values[array.value].resize_((self.place.read_mailbox(), *array.shape[2:]))
 
         self._steps.append(cut)
         return array
@@ -178,4 +177,4 @@ class _Trace(GraphPlace):
     def _upload(self, stream: int) -> list[Any]:
         """The slots, with constants that are ready in the order of the current stream."""
         constants = self._constants
-        return [self._place.constant(constants[i]) if i in constants else v for i, v in enumerate(self._slots)]
+        return [self.place.constant(constants[i]) if i in constants else v for i, v in enumerate(self._slots)]

@@ -82,10 +82,11 @@ def yolo_detect(
         raise TypeError(f"heads: expected a list of at least one array, got {type(heads).__name__}")
     scales = scale_xy if checks.is_host_value(scale_xy) else [scale_xy] * len(heads)
     for name, values in (("anchors", anchors), ("scale_xy", scales)):
-        if not hasattr(values, "__len__") or len(values) != len(heads):  # type: ignore[arg-type]
+        if not hasattr(values, "__len__") or len(values) != len(heads):
             raise ValueError(f"{name}: expected an entry for each of the {len(heads)} heads, got {values!r}")
     place = place_of(heads[0], "heads[0]")
-    arguments, counts = [], []
+    arguments: list[Any] = []
+    counts = []
     batch, channels, dtypes, anchor_dtypes = "B", None, checks.FLOATS, None
     for i, (head, sizes, scale) in enumerate(zip(heads, anchors, scales, strict=True)):  # type: ignore[arg-type]
         head, dtype = checks.tensor(place, f"heads[{i}]", head, dtypes, batch, "C", "H", "W")

@@ -17,6 +17,7 @@ FORMAT = 1
 SIZE_CLASSES = {"small": 1 << 17, "medium": 1 << 22, "large": math.inf}
 """A call is in the first class whose bound is above the number of elements in its arguments."""
 
+_POSITIVE: list[Any] = [instance_of((int, float)), gt(0), lt(1e12)]
 _BLANK = re.compile(r"\s*")
 
 
@@ -26,7 +27,7 @@ class Record:
     size: str = attrs.field(validator=in_(tuple(SIZE_CLASSES)))
     workload: str = attrs.field(validator=instance_of(str))
     config: Settings = attrs.field(validator=deep_mapping(instance_of(str), instance_of(dict), instance_of(dict)))
-    us: float | None = attrs.field(validator=optional([instance_of((int, float)), gt(0), lt(math.inf)]))
+    us: float | None = attrs.field(validator=optional(_POSITIVE))
     """The time of one call, or None if the candidate failed."""
     error: str | None = attrs.field(default=None, validator=optional(instance_of(str)))
     device: str = attrs.field(validator=instance_of(str))

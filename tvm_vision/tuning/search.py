@@ -121,7 +121,12 @@ class Search:
                 self._require_server()
                 error = " ".join(f"{type(failure).__name__}: {failure}".split())[:200]
         group = next(group for group, surveys in self._surveys.items() if candidate.workload in surveys)
-        outcome = {"workload": candidate.workload, "config": candidate.variant.settings, "us": us, "error": error}
+        outcome: dict[str, Any] = {
+            "workload": candidate.workload,
+            "config": candidate.variant.settings,
+            "us": us,
+            "error": error,
+        }
         records.append(self.log, Record(**group._asdict(), **outcome, device=self.device, tvm=tvm.__version__))
 
     def _records(self, group: Group) -> list[Record]:

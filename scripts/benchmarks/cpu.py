@@ -1,0 +1,89 @@
+"""The CPU schedules beside NumPy, onnxruntime and OpenCV 4. All are free to use every core."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import onnx
+import onnxruntime
+
+import tvm_vision as tv
+from tvm_vision.selfcheck.samples import clustered_boxes, scores
+
+from .cascades import photographs
+from .timing import Call, wall_time
+from .workload import require, seeded
+
+
+class Pair(NamedTuple):
+    ours: Call
+    peer_name: str
+    peer: Call
+    agree: Callable[[Any, Any], bool] = np.array_equal
+
+
+def _argsort(rows: int, length: int) -> Pair:
+    x = scores(seeded(), rows, length)
+    return Pair(partial(tv.argsort, x), "NumPy", partial(np.argsort, x, kind="stable"))
+
+
+def _nms(n: int) -> Pair:
+    boxes, values = clustered_boxes(seeded(), n), scores(seeded(), n)
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+        nms (float[1, N, 4] boxes, float[1, 1, N] scores) => (int64[K, 3] kept)
+        <int64 most = {{{n}}}, float iou = {{0.5}}> {{ kept = NonMaxSuppression(boxes, scores, most, iou) }}""")
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    peer = partial(session.run, None, {"boxes": boxes[None], "scores": values[None, None]})
+    return Pair(partial(tv.nms, boxes, values, 0.5), "onnxruntime", peer, lambda a, b: np.array_equal(a, b[0][:, 2]))
+
+
+def _integral() -> Pair:
+    image = photographs()
+    return Pair(partial(tv.integral_image, image), "OpenCV", partial(cv2.integral, image))
+
+
+def _same_boxes(ours: Any, theirs: Any) -> bool:
+    return sorted(ours[0].tolist()) == sorted(np.reshape(theirs[0], (-1, 4)).tolist())
+
+
+def _hog(*channels: int) -> Pair:
+    image, svm, hog = photographs(), cv2.HOGDescriptor_getDefaultPeopleDetector(), cv2.HOGDescriptor()
+    image = np.dstack([image, image[::-1], image // 2]) if channels else image
+    hog.setSVMDetector(svm)
+    return Pair(partial(tv.hog_detect, image, svm), "OpenCV", partial(hog.detectMultiScale, image), _same_boxes)
+
+
+def _cascade() -> Pair:
+    image, path = photographs(), cv2.data.haarcascades + "haarcascade_frontalface_default.xml"
+    peer = partial(cv2.CascadeClassifier(path).detectMultiScale2, image)
+    return Pair(partial(tv.Cascade.load(path).detect, image), "OpenCV", peer, _same_boxes)
+
+
+WORKLOADS: dict[str, Callable[[], Pair]] = {
+    **{f"argsort f32 {r}x{n}": partial(_argsort, r, n) for r, n in ((1, 21546), (80, 10647), (1, 1048576))},
+    **{f"nms {n}": partial(_nms, n) for n in (1000, 6000, 20000)},
+    "integral 1x1080x1920": _integral,
+    "hog 1080p gray, 44 levels": _hog,
+    "hog 1080p BGR, 44 levels": partial(_hog, 3),
+    "cascade frontalface_default 1080p, scale 1.1": _cascade,
+}
+
+
+def measure(names: Sequence[str]) -> dict[str, Any]:
+    rows = []
+    for name in names:
+        print(f"measuring {name}", file=sys.stderr, flush=True)
+        pair = WORKLOADS[name]()
+        require(pair.agree(pair.ours(), pair.peer()), f"{name}: the results differ")
+        us, peer_us = (wall_time(call, lambda: None, seconds=2) for call in (pair.ours, pair.peer))
+        peers = {pair.peer_name: {"us": peer_us}}
+        rows.append({"name": name, "us": us, "fastest_peer": pair.peer_name, "ratio": peer_us / us, "peers": peers})
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
+    versions = f"NumPy {np.__version__}, onnxruntime {onnxruntime.__version__}, OpenCV {cv2.__version__}"
+    return {"processor": f"{models[0]}, {len(os.sched_getaffinity(0))} cores", "versions": versions, "rows": rows}
