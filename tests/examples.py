@@ -1,6 +1,7 @@
 """The examples in the manual."""
 
 import re
+import textwrap
 from pathlib import Path
 
 
@@ -8,4 +9,4 @@ def example(page, heading):
     """The Python code of one section, joined."""
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
     (section,) = (part for part in re.split(r"^## ", text, flags=re.MULTILINE) if part.startswith(f"{heading}\n"))
-    return "\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL))
+    return "\n".join(map(textwrap.dedent, re.findall(r"```python\n(.*?)```", section, re.DOTALL)))

@@ -1,0 +1,40 @@
+"""The manual's examples, each of which asserts its own result, and its links."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.examples import example
+from tests.pictures import needs_opencv4
+from tvm_vision.ops import DEFINITIONS
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("page", "heading"),
+    [
+        ("../README.md", "Use"),
+        ("operators.md", "Suppression"),
+        ("operators.md", "YOLO"),
+        ("migrating.md", "torchvision"),
+        pytest.param("migrating.md", "OpenCV", marks=needs_opencv4),
+        ("architecture.md", "Adding an operator"),
+    ],
+)
+def test_example(page, heading, monkeypatch):
+    monkeypatch.setitem(DEFINITIONS, "box_area", None)
+    code = example(page, heading)
+    assert "assert " in code
+    exec(code, {})
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
