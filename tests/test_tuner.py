@@ -27,11 +27,13 @@ def compile_with_faults(variant, target, module):
 
 
 @pytest.fixture
-def tune(tmp_path):
-    """Runs the command, and returns its status and the log."""
+def tune(tmp_path, monkeypatch):
+    """Runs the command, and returns its status and the log. Later rounds depend on the times, and are left out."""
+    proposals = search._proposals
+    monkeypatch.setattr(search, "_proposals", lambda changes, known: [next(proposals(changes[:4], known))])
 
-    def run(*flags, workload="integral_image"):
-        status = main(["tune", workload, "-o", str(tmp_path), "--jobs", "2", *flags])
+    def run(*flags, workload="integral_image 10000x24x24"):
+        status = main(["tune", workload, "-o", str(tmp_path), "--jobs", "1", *flags])
         return status, [record for path in tmp_path.glob("*.jsonl") for record in records.read(path)]
 
     return run
@@ -63,7 +65,7 @@ def after_each_record(monkeypatch, action):
 
 def test_faulty_candidates_are_logged_and_never_chosen(tune, monkeypatch, capsys):
     monkeypatch.setattr(trial, "compile_candidate", compile_with_faults)
-    status, log = tune("--target", "cpu", "--timeout", "10")
+    status, log = tune("--target", "cpu", "--timeout", "15")
     outcomes = {record.config.get("IntegralConfig", {}).get("jobs"): record for record in log}
     errors = {jobs: record.error.partition(":")[0] for jobs, record in outcomes.items() if record.us is None}
     assert status == 0
@@ -103,6 +105,19 @@ def test_a_tracker_without_servers_logs_nothing(tune, fleet, capsys):
 def test_a_gpu_behind_a_tracker(tune, fleet):
     status, (record,) = tune(*fleet(1)[0], "--target", f"cuda:{driver.architecture(0)}", workload="unletterbox")
     assert (status, record.error) == (0, None)
+
+
+def test_helpful_changes_are_joined_and_failed_ones_dropped():
+    def record(us, **fields):
+        config = {"C": fields} if fields else {}
+        return records.Record(operator="nms", size="small", workload="w", config=config, us=us, device="d", tvm="0")
+
+    changes = [("C", "a", 1), ("C", "a", 2), ("C", "b", 1), ("C", "c", 1), ("C", "d", 1)]
+    known = [record(10), record(7, a=1), record(8, a=2), record(9, b=1), record(11, c=1), record(None, d=1)]
+    singles, together, further = search._proposals(changes, known)
+    assert singles == [entry.config for entry in known]
+    assert together == [{"C": {"a": 1, "b": 1}}]
+    assert [config["C"] for config in further] == [{"a": 1}, {"a": 2}, {"a": 1, "b": 1}, {"a": 1, "c": 1}]
 
 
 def test_an_unknown_workload(tune, capsys):

@@ -119,7 +119,7 @@ class Search:
                 # After a fault on a GPU, every later call of that process fails.
                 self._worker.kill()
                 self._require_server()
-                error = " ".join(f"{type(failure).__name__}: {failure}".split())[:200]
+                error = _summary(failure)
         group = next(group for group, surveys in self._surveys.items() if candidate.workload in surveys)
         outcome: dict[str, Any] = {
             "workload": candidate.workload,
@@ -148,9 +148,15 @@ def _proposals(changes: list[tuple[str, str, Any]], known: list[Record]) -> Iter
         if found.get(config_key(_changed({}, change)), 0) >= LEAST_GAIN:
             together = _changed(together, change)
     yield [together]
-    yield [_changed(best(known), change) for change in changes]
+    yield [_changed(best(known), change) for change in changes if config_key(_changed({}, change)) in found]
 
 
 def _changed(settings: Settings, change: tuple[str, str, Any]) -> Settings:
     kind, field, value = change
     return settings | {kind: settings.get(kind, {}) | {field: value}}
+
+
+def _summary(failure: Exception) -> str:
+    """One line, without the traceback that a worker puts in its messages."""
+    kind = type(failure).__name__
+    return " ".join(f"{kind}: {str(failure).rpartition(f'{kind}:')[2]}".split())[:200]
