@@ -39,6 +39,15 @@ def test_a_second_call_checks_nothing_and_reads_its_own_data(move, monkeypatch, 
     assert_same(tuple(map_arrays(to_numpy, found)), tuple(expected), tolerance)
 
 
+def test_hog_detect_replays_its_way_to_the_hits(move, monkeypatch):
+    for seed in (0, 1):
+        arguments, options, tolerance = SAMPLES["hog_detect"](np.random.default_rng(seed))
+        found = tv.hog_detect(*map_arrays(move, arguments), **options)
+        assert len(found[0])
+        assert_same(map_arrays(to_numpy, found), tv.reference.hog_detect(*arguments, **options), tolerance)
+        monkeypatch.setattr(checks, "tensor", None)
+
+
 def test_constants_that_change_in_place_are_seen(move, rng):
     head, listed = yolo_head(rng, 1, 3, 4, 5, 3), [list(pair) for pair in YOLO_ANCHORS[0]]
     for anchors in (listed, np.float32(listed)):
