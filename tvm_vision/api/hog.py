@@ -12,11 +12,13 @@ from tvm_vision.runtime.places import Array, Place, place_of
 from . import checks
 from .call import call
 from .hog_params import HogParams, Size, side_pair
+from .replay import replayed
 
 _DEFAULT = HogParams()
 _HITS_IN_FIRST_COPY = 1024
 
 
+@replayed
 def hog(image: Array, params: HogParams = _DEFAULT, *, win_stride: Size | None = None, order: str = "columns") -> Array:
     """The descriptor of every window, as float32 [windows, D]. They equal those of OpenCV's `HOGDescriptor.compute`.
 
@@ -31,6 +33,7 @@ def hog(image: Array, params: HogParams = _DEFAULT, *, win_stride: Size | None =
     return descriptors if is_batch else place.reshape(descriptors, tuple(descriptors.shape)[1:])
 
 
+@replayed
 def hog_scores(image: Array, svm: Any, params: HogParams = _DEFAULT, *, win_stride: Size | None = None) -> Array:
     """Every window's score under a linear SVM, as float32 [rows, columns], or [B, rows, columns] for a batch.
 
@@ -63,6 +66,18 @@ def hog_detect(
     hits give their mean box and their best score; with 0, the hits themselves are returned. Boxes are clipped to the
     picture, and come in the order of their first hits: by scale, row and column. This call waits for the GPU.
     """
+    group_threshold = checks.integer("group_threshold", group_threshold)
+    hits = _find_hits(image, svm, params, scale, win_stride, padding, hit_threshold)
+    place, (height, width) = place_of(image, "image"), image.shape[:2]
+    boxes, scores = _download(place, hits)
+    found = grouping.clip(grouping.group(boxes, group_threshold, mean_dtype="float64", scores=scores), width, height)
+    return place.from_numpy(found.boxes), place.from_numpy(found.scores)
+
+
+@replayed
+def _find_hits(
+    image: Array, svm: Any, params: HogParams, scale: float, win_stride: Size | None, padding: Size, threshold: float
+) -> Array:
     place = place_of(image, "image")
     image, _ = checks.tensor(place, "image", image, ("uint8",))
     if len(image.shape) not in (2, 3):
@@ -71,19 +86,23 @@ def hog_detect(
     options = _options(params, win_stride, channels)
     svm, svm_dtype = _svm(place, svm, params)
     padding, scale = side_pair("padding", padding, 0), checks.real("scale", scale, 1)
-    hit_threshold = checks.real("hit_threshold", hit_threshold)
-    group_threshold = checks.integer("group_threshold", group_threshold)
     strides = options["win_stride"], params.block_stride
-    if scan := plan_scan((width, height), params.win_size, *strides, padding, scale, params.nlevels):
-        image = image if len(image.shape) == 3 else place.reshape(image, (height, width, 1))
-        levels, *atlas_size = scan.atlas
-        arguments = image, place.constant(levels), *atlas_size, place.constant(scan.scales), params.l2hys_threshold, svm
-        (hits,) = call(place, "hog_detect", *arguments, hit_threshold, svm_dtype=svm_dtype, **options)
-        boxes, scores = _download(place, hits)
-    else:
-        boxes, scores = np.empty((0, 4), "int32"), np.empty(0, "float32")
-    found = grouping.clip(grouping.group(boxes, group_threshold, mean_dtype="float64", scores=scores), width, height)
-    return place.from_numpy(found.boxes), place.from_numpy(found.scores)
+    atlas, scales = plan_scan((width, height), params.win_size, *strides, padding, scale, params.nlevels)
+    (hits,) = call(
+        place,
+        "hog_detect",
+        image if len(image.shape) == 3 else place.reshape(image, (height, width, 1)),
+        place.constant(atlas.levels),
+        atlas.width,
+        atlas.height,
+        place.constant(scales),
+        params.l2hys_threshold,
+        svm,
+        checks.real("hit_threshold", threshold),
+        svm_dtype=svm_dtype,
+        **options,
+    )
+    return hits
 
 
 def _as_batch(place: Place, image: Array) -> tuple[Array, bool]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .atlas import Atlas, Size, pack
+from .atlas import Atlas, Level, Size, pack
 
 _MARGIN = 1
 """Around a padded level, for the gradients at its edge."""
@@ -21,12 +21,12 @@ class Scan(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def plan_scan(
     size: Size, window: Size, win_stride: Size, block_stride: Size, padding: Size, scale: float, nlevels: int
-) -> Scan | None:
-    """None if not even the padded picture holds a window."""
+) -> Scan:
+    """It has no levels if not even the padded picture holds a window."""
     steps = map(math.gcd, win_stride, block_stride)
     pad_x, pad_y = (-(-pad // step) * step for pad, step in zip(padding, steps, strict=True))
     if 0 in size or size[0] + 2 * pad_x < window[0] or size[1] + 2 * pad_y < window[1]:
-        return None
+        return Scan(Atlas(np.empty((0, len(Level._fields)), "int32"), 0, 0), np.empty(0))
     scales, sizes = [1.0], [size]
     while scale > 1 and len(scales) < nlevels:
         factor = scales[-1] * scale
