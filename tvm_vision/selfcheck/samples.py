@@ -102,6 +102,6 @@ SAMPLES: dict[str, Callable[[np.random.Generator], Sample]] = {
     "yolov8_detect": lambda rng: Sample((yolov8_output(rng, 2, 315, 6), (160, 96)), {}, 1e-5),
     "hog": lambda rng: Sample((_pictures(rng),), {}, 1e-5),
     "hog_scores": lambda rng: Sample((_pictures(rng), linear_svm(rng)), {}, 1e-5),
-    "hog_detect": lambda rng: Sample((picture(rng, 200, 170), linear_svm(rng)), {"hit_threshold": 0.1}, 1e-5),
+    "hog_detect": lambda rng: Sample((picture(rng, 200, 170), linear_svm(rng)), {"hit_threshold": -0.4}, 1e-5),
 }
 """A call of each operator, with its default structural options."""
