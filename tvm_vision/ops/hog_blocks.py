@@ -171,7 +171,7 @@ class Blocks(Request[te.Tensor]):
 
         def difference(after: tuple[Expr, Expr], before: tuple[Expr, Expr]) -> list[Expr]:
             pixels = (self.pixel(lambda element: self.image[b, *at, element]) for at in (after, before))
-            return [self.brightness(a) - self.brightness(b) for a, b in zip(*pixels, strict=True)]
+            return [self.brightness(end) - self.brightness(start) for end, start in zip(*pixels, strict=True)]
 
         dx, dy = difference((row, right), (row, left)), difference((bottom, column), (top, column))
         differences = list(zip(dx, dy, strict=True))
