@@ -24,7 +24,6 @@ class TargetSchedule(ABC):
 
     settings: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict, kw_only=True, hash=False)
     """Values from a tuning log, by the name of a config class and then of its field."""
-    configs: tuple[Any, ...] = attrs.field(default=(), kw_only=True)
     _consulted: dict[Any, None] = attrs.field(factory=dict, kw_only=True, eq=False)
 
     def config(self, kind: type[Config]) -> Config:
@@ -38,7 +37,7 @@ class TargetSchedule(ABC):
                 warnings.warn(
                     f"a tuning log's {kind.__name__}.{field} = {logged!r} is unknown, and ignored", stacklevel=1
                 )
-        return next((config for config in self.configs if isinstance(config, kind)), kind(**values))
+        return kind(**values)
 
     def changes(self) -> list[tuple[str, str, Any]]:
         """After lowering, the class, field and value of each candidate that might have made a difference."""

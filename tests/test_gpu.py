@@ -1,5 +1,6 @@
 """What only a real GPU can show: streams, CUDA graphs, races and running out of memory."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -137,10 +138,14 @@ def test_a_call_works_after_running_out_of_memory(rng):
             tv.multiclass_nms(x[:, :4, None].expand(2, 4, 4), x[:, :4, None], 0.5, max_output=200_000_000)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert torch.equal(tv.argsort(x), x.argsort())
+    expected = x.argsort().tolist()
+    assert tv.argsort(x).tolist() == expected
     with pytest.raises(Exception, match="out of memory"):
         place_of(tvm.runtime.from_dlpack(x), "x").empty((1 << 40,), "int8")
-    assert tv.argsort(tvm.runtime.from_dlpack(x)).numpy().tolist() == x.argsort().tolist()
+    assert tv.argsort(tvm.runtime.from_dlpack(x)).numpy().tolist() == expected
+    # TVM leaves its error pending in the CUDA runtime that it shares with PyTorch, whose next launch would report it.
+    with contextlib.suppress(RuntimeError):
+        x.zero_().add_(1)
 
 
 @pytest.mark.skipif(HAS_GPU and torch.cuda.mem_get_info()[1] < 40e9, reason="needs 40 GB")

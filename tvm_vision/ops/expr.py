@@ -1,7 +1,7 @@
 """Scalar expressions, and the arithmetic that definitions and schedules can rely on.
 
 On every target, each float `+`, `-`, `*`, `/` and `sqrt` is rounded once, as IEEE 754 says, and nothing is fused
-unless `tirx.fma` asks for it. Only `exp` and `sigmoid` are approximate. `//` and `%` take operands that are not
+unless `tirx.op.fma` asks for it. Only `exp` and `sigmoid` are approximate. `//` and `%` take operands that are not
 negative. TVM turns `not (a < b)` into `a >= b`, so a comparison that may see NaN must never be negated.
 """
 

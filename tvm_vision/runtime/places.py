@@ -162,7 +162,7 @@ class TorchPlace(Place):
         return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
 
     def is_current(self) -> bool:
-        return self._torch._C._cuda_getDevice() == self.gpu
+        return not self.is_host and self._torch._C._cuda_getDevice() == self.gpu
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
         """`empty` for the current device, by the entry that PyTorch's own compiler uses, in a third of the time."""

@@ -15,7 +15,7 @@ from tvm_vision.compiler.variant import Settings, Variant
 from .records import Record, log_path, read
 
 SHIPPED_LOGS = Path(__file__).parents[1] / "tuning_logs"
-LEAST_GAIN = 1.02
+_LEAST_GAIN = 1.05
 """Less than this may be noise, and is not worth a module of its own."""
 
 
@@ -37,7 +37,7 @@ def best(records: Sequence[Record]) -> Settings:
     """Among the records of one operator and size class. The defaults stand unless they are clearly beaten."""
     found = gains(records)
     winner = max(found, key=found.__getitem__, default="{}")
-    return json.loads(winner) if found.get(winner, 0) >= LEAST_GAIN else {}
+    return json.loads(winner) if found.get(winner, 0) >= _LEAST_GAIN else {}
 
 
 def gains(records: Sequence[Record]) -> dict[str, float]:

@@ -18,10 +18,11 @@ from tvm_vision.compiler.targets import Target, load_cuda_runtime
 from tvm_vision.compiler.variant import Settings, Variant
 
 from . import records, trial
-from .choice import LEAST_GAIN, best, config_key, gains
+from .choice import best, config_key, gains
 from .records import Record
 
 _COMPILE_SECONDS = 600
+_HELPFUL_GAIN = 1.02
 
 
 class Group(NamedTuple):
@@ -145,7 +146,7 @@ def _proposals(changes: list[tuple[str, str, Any]], known: list[Record]) -> Iter
     helpful = sorted(changes, key=lambda change: found.get(config_key(_changed({}, change)), 0))
     together: Settings = {}
     for change in helpful:
-        if found.get(config_key(_changed({}, change)), 0) >= LEAST_GAIN:
+        if found.get(config_key(_changed({}, change)), 0) >= _HELPFUL_GAIN:
             together = _changed(together, change)
     yield [together]
     yield [_changed(best(known), change) for change in changes if config_key(_changed({}, change)) in found]

@@ -69,6 +69,13 @@ def _integral(count: int, width: int, height: int) -> Workload:
     return Workload("integral_image", label, lambda rng: Sample((cascades.textures(rng, count, width, height),)))
 
 
+def _hog_scores(*channels: int) -> Workload:
+    def make(rng: np.random.Generator) -> Sample:
+        return Sample((samples.picture(rng, 1920, 1080, *channels), samples.linear_svm(rng)), {}, 1e-5)
+
+    return Workload("hog_scores", f"1080p {'BGR' if channels else 'grey'}", make)
+
+
 _LISTED = [
     *(_argsort(*shape) for shape in ((1, 20000), (80, 10000), (1, 1000000), (8000, 1000), (1000, 7000))),
     *(_topk(*sizes) for sizes in ((100, 1, 100000), (1000, 8, 200000))),
@@ -77,6 +84,8 @@ _LISTED = [
     _region(64, "NHWC"),
     *(_yolo(batch, *limits) for batch in (1, 8) for limits in ((0.25, 300), (0.001, 10000))),
     *(_integral(*sizes) for sizes in ((1, 1920, 1080), (1, 3840, 2160), (10000, 24, 24))),
+    _hog_scores(),
+    _hog_scores(3),
     Workload("haar_features", "4000x5000", lambda rng: Sample(cascades.haar_inputs(rng, 4000, 5000, 24))),
     Workload("best_stumps", "4000x5000", lambda rng: Sample(cascades.stump_inputs(rng, 4000, 5000))),
 ]
