@@ -124,5 +124,10 @@ class _StandIn:
 
 def _call_through(handler: Any, operator: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     """The public function on NumPy arrays, with `handler` in the place of its module."""
-    place_of(np.empty(0), "x").target = lambda variant: _StandIn(variant, handler)  # type: ignore[assignment]
-    return getattr(tvm_vision, operator)(*arguments, **options)
+    place: Any = place_of(np.empty(0), "x")
+    target, place.target = place.target, lambda variant: _StandIn(variant, handler)
+    try:
+        return getattr(tvm_vision, operator)(*arguments, **options)
+    finally:
+        # The handler holds a session, and its server takes no other until that is let go.
+        place.target = target
