@@ -17,8 +17,10 @@ from tvm_vision.api.call import call
 from tvm_vision.compiler.lower import lower
 from tvm_vision.compiler.targets import Cuda, find_compiler, find_nvcc, run_tool
 from tvm_vision.compiler.variant import Variant
+from tvm_vision.relax import calls
+from tvm_vision.relax.sizes import Sizes
 from tvm_vision.runtime.places import place_of
-from tvm_vision.runtime.signature import MAX_ELEMENTS
+from tvm_vision.runtime.signature import MAX_ELEMENTS, Planner
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import SAMPLES, clustered_boxes, scores
 
@@ -56,6 +58,20 @@ def test_static_shapes_give_static_types(operator):
     kinds, expected = (kind.fields, expected) if isinstance(expected, tuple) else ([kind], [expected])
     found = [(tuple(map(int, kind.shape.values)), str(kind.dtype)) for kind in kinds]
     assert found == [(array.shape, array.dtype.name) for array in expected]
+
+
+@pytest.mark.parametrize("operator", ["argsort", "topk", "nms", "proposal", "multiclass_nms"])
+def test_a_graph_for_cuda_allocates_what_a_direct_call_does(operator):
+    signature = lower(Variant(operator), Cuda(CUDA.attrs["arch"]).schedule()).signature
+    for size in (0, 1, 12, 700, 5000):
+        given = [size if p.shape is None else [min(size, 4), *[size] * (len(p.shape) - 1)] for p in signature.arguments]
+        if operator == "proposal":
+            given[0] = given[1] = [min(size, 4), 12, 40, size]
+        plan, sizes = Planner(signature)(given), Sizes(signature, given)
+        assert [tuple(int(sizes(n)) for n in result.shape) for result in signature.results] == [
+            r[0] for r in plan.results
+        ]
+        assert (int(sizes(signature.scratch)),) == plan.scratch[0]
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
@@ -114,6 +130,15 @@ def test_sizes_past_the_limit_are_refused():
         module_of([tensor("boxes", [1, 5, 4]), tensor("table", [1, 5, 2])], body)
 
 
+def test_symbolic_sizes_past_the_limit_are_refused_when_the_graph_runs(rng, monkeypatch):
+    monkeypatch.setattr(calls, "MAX_ELEMENTS", 100)
+    monkeypatch.setattr(calls, "_lowered", calls._lowered.__wrapped__)
+    run = runner(module_of([tensor("x", [N])], tv.relax.argsort), CPU)
+    assert run(np.float32([2, 1])).tolist() == [1, 0]
+    with pytest.raises(ValueError, match="argsort: expected arrays of at most 100 elements"):
+        run(scores(rng, 101))
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -152,8 +177,8 @@ def sorting_calls(builder, x):
 
 def all_class_calls(builder, boxes, table):
     settings = relax.const(6, "int64"), relax.const(0.4), relax.const(0.3)
-    calls = (relax.op.all_class_non_max_suppression(boxes, table, *settings, form) for form in ("onnx", "tensorflow"))
-    return list(map(builder.emit, calls))
+    forms = (relax.op.all_class_non_max_suppression(boxes, table, *settings, form) for form in ("onnx", "tensorflow"))
+    return list(map(builder.emit, forms))
 
 
 TABLE_OPTIONS = [
@@ -200,6 +225,12 @@ def test_the_pass_makes_nms_build_for_cuda(tmp_path):
     source, binary = tmp_path / "graph.cu", tmp_path / "graph.cubin"
     run_tool(find_nvcc(), "-cubin", "-arch=sm_90", f"-ccbin={find_compiler()}", source, "-o", binary)
     assert b"vision_all_class_nms_kernel" in binary.read_bytes()
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True], ids=["static", "symbolic"])
+def test_a_sort_builds_for_cuda(is_symbolic):
+    """Its scratch size has branches, which Relax has to compute on the host."""
+    assert "vision_argsort_kernel" in cuda_source(tvm.compile(sample_module("argsort", is_symbolic)[0], CUDA))
 
 
 def test_the_cuda_schedules_of_the_table_operators(emulate):

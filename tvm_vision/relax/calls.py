@@ -102,9 +102,11 @@ def _guarded(lowered: Lowered, operator: str) -> tirx.PrimFunc:
     """Symbolic sizes can be held against the limit only when the graph runs."""
     function, signature = lowered.function, lowered.signature
     given = [p.ty.shape if tirx.is_buffer_var(p) else p for p in function.params]
-    fits = tirx.all(*(extent <= MAX_ELEMENTS for extent in _extents(signature, Sizes(signature, given))))
+    largest = functools.reduce(tirx.max, _extents(signature, Sizes(signature, given)))
     message = tvm.ir.StringImm(f"{operator}: expected arrays of at most {MAX_ELEMENTS:,} elements")
-    check = tirx.AssertStmt(fits, tvm.ir.StringImm("ValueError"), [message])
+    # TVM would bring an asserted condition to bear on every later simplification, which doubles the time to compile.
+    refusal = tirx.AssertStmt(cast(0, "bool"), tvm.ir.StringImm("ValueError"), [message])
+    check = tirx.IfThenElse(largest > MAX_ELEMENTS, refusal, None)
     # Relax expects a function's body to be one block.
     root = s_tir.SBlock([], [], [], "call", tirx.SeqStmt([check, function.body]))
     return function.with_body(s_tir.SBlockRealize([], True, root))

@@ -74,7 +74,7 @@ class RelaxPlace(GraphPlace):
         if isinstance(value, tirx.IntImm | tirx.FloatImm):
             return relax.const(value.value, dtype_of(value))
         if tvm.ir.is_prim_expr(value):
-            return self.builder.emit_te(lambda scalar: te.compute((), lambda: scalar, "scalar"), value)
+            return self.builder.emit_te(scalar_tensor, value)
         return self.builder.emit(relax.op.shape_to_tensor(value))
 
     def single(self, value: Any, dtype: str) -> GraphArray:
@@ -93,3 +93,8 @@ class RelaxPlace(GraphPlace):
 
     def _symbol(self) -> tirx.Var:
         return tirx.Var(self.builder.get_unique_name("size"), "int64")
+
+
+def scalar_tensor(value: Any) -> te.Tensor:
+    """TVM names the kernel after this function, so it cannot be a lambda."""
+    return te.compute((), lambda: value, "scalar")

@@ -8,14 +8,19 @@ from typing import Any
 
 from tvm import tirx
 
-from tvm_vision.ops.expr import Expr, as_expr, cast, select
+from tvm_vision.ops.expr import Expr, as_expr, cast, dtype_of, select
 from tvm_vision.runtime.signature import Signature
+
+
+def _negated(truth: Expr) -> Expr:
+    return cast(int(not truth.value), "bool") if isinstance(truth, tirx.IntImm) else tirx.Not(truth)
+
 
 _OPERATIONS: dict[Any, Callable[..., Expr]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.USub: operator.neg},
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, "min": tirx.min, "max": tirx.max},
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.And: tirx.all, ast.Or: tirx.any, ast.Not: tirx.Not},
+    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.And: tirx.all, ast.Or: tirx.any, ast.Not: _negated},
 }
 
 
@@ -29,7 +34,7 @@ class Sizes:
         }
 
     def __call__(self, formula: str) -> Expr:
-        return self._evaluate(ast.parse(formula, mode="eval").body)
+        return self._number(ast.parse(formula, mode="eval").body)
 
     def elements(self, shape: Sequence[str]) -> Expr:
         return functools.reduce(operator.mul, map(self, shape), cast(1, "int64"))
@@ -42,7 +47,10 @@ class Sizes:
             case ast.Constant(number):
                 return cast(number, "int64")
             case ast.IfExp(condition, yes, no):
-                return select(*map(self._evaluate, (condition, yes, no)))
+                # Relax cannot compute a size that has no symbol in it, so whatever is known has to be folded here.
+                if isinstance(truth := self._truth(condition), tirx.IntImm):
+                    return self._number(yes if truth.value else no)
+                return select(truth, self._number(yes), self._number(no))
             case ast.Call(ast.Name(name), operands):
                 key = name
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
@@ -51,4 +59,14 @@ class Sizes:
                 key = type(word)
             case ast.UnaryOp(prefix, operand):
                 key, operands = type(prefix), [operand]
-        return as_expr(_OPERATIONS[key](*map(self._evaluate, operands)))
+        read = self._truth if key in (ast.And, ast.Or, ast.Not) else self._number
+        return as_expr(_OPERATIONS[key](*map(read, operands)))
+
+    # As in Python, a formula may use a number as a truth value, and the other way round.
+
+    def _truth(self, node: ast.expr) -> Expr:
+        value = self._evaluate(node)
+        return value if dtype_of(value) == "bool" else as_expr(value != 0)
+
+    def _number(self, node: ast.expr) -> Expr:
+        return cast(self._evaluate(node), "int64")
