@@ -13,7 +13,8 @@ from tvm import relax, tirx
 import tvm_vision as tv
 from tests.backends import map_arrays
 from tests.graphs import CPU, CUDA, RUNNABLE, module_of, runner, tensor
-from tvm_vision.api.call import call
+from tvm_vision.api.call import call, compiled
+from tvm_vision.compiler import targets
 from tvm_vision.compiler.lower import lower
 from tvm_vision.compiler.targets import Cuda, find_compiler, find_nvcc, run_tool
 from tvm_vision.compiler.variant import Variant
@@ -23,6 +24,7 @@ from tvm_vision.runtime.places import place_of
 from tvm_vision.runtime.signature import MAX_ELEMENTS, Planner
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import SAMPLES, clustered_boxes, scores
+from tvm_vision.tuning.choice import tuned
 
 N = tirx.Var("n", "int64")
 
@@ -119,7 +121,8 @@ def test_a_graph_has_the_kernels_of_a_direct_call():
     module = sample_module("unletterbox", is_symbolic=True)[0]
     gpu = Cuda(CUDA.attrs["arch"])
     direct, _ = gpu.source(lower(Variant("unletterbox"), gpu.schedule()).function)
-    assert kernels(cuda_source(tvm.compile(module, CUDA))) == kernels(direct)
+    with tvm.transform.PassContext(disabled_pass=targets._IDLE_PASSES):
+        assert kernels(cuda_source(tvm.compile(module, CUDA))) == kernels(direct)
 
 
 def test_sizes_past_the_limit_are_refused():
@@ -228,9 +231,21 @@ def test_the_pass_makes_nms_build_for_cuda(tmp_path):
 
 
 @pytest.mark.parametrize("is_symbolic", [False, True], ids=["static", "symbolic"])
-def test_a_sort_builds_for_cuda(is_symbolic):
-    """Its scratch size has branches, which Relax has to compute on the host."""
-    assert "vision_argsort_kernel" in cuda_source(tvm.compile(sample_module("argsort", is_symbolic)[0], CUDA))
+@pytest.mark.parametrize("operator", ["argsort", "nms", "proposal"])
+def test_a_graph_drives_the_cuda_schedules(operator, is_symbolic, emulate, monkeypatch):
+    """Their scratch sizes have branches, which Relax computes. The emulator stands in for the `call_tir`."""
+    emulate("shuffled")
+    make_call = calls.make_call
+
+    def emulated_call(builder, variant, arguments, target):
+        node = make_call(relax.BlockBuilder(), variant, arguments, CUDA)
+        module = compiled(place_of(np.empty(0), "x").target, tuned(variant, f"cuda:{CUDA.attrs['arch']}"))
+        tvm.register_global_func("emulated", module.function, override=True)
+        return relax.call_dps_packed("emulated", node.args[1], list(node.ty_args[0].fields))
+
+    monkeypatch.setattr(calls, "make_call", emulated_call)
+    module, arrays, expected, tolerance = sample_module(operator, is_symbolic)
+    assert_same(runner(module, CPU)(*arrays), expected, tolerance)
 
 
 def test_the_cuda_schedules_of_the_table_operators(emulate):

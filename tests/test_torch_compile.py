@@ -91,6 +91,26 @@ def test_numpy_constants_and_thresholds_may_change(rng):
         same(compiled(head, anchors, threshold), decode(head, anchors, threshold))
 
 
+def test_a_size_that_decides_a_type(rng):
+    compiled = torch.compile(lambda x: tv.integral_image(x, squared=True) + 1, backend="aot_eager", dynamic=True)
+    for side, dtype in ((200, torch.int64), (20, torch.int32)):
+        (picture,) = tensors(rng.integers(256, size=(side, side), dtype="uint8"))
+        assert compiled(picture).dtype == dtype
+        same(compiled(picture), tv.integral_image(picture, squared=True) + 1)
+
+
+def test_a_parameter_object(rng):
+    (picture,), params = tensors(rng.integers(256, size=(140, 80, 3), dtype="uint8")), tv.HogParams(l2hys_threshold=0.1)
+    same(torch.compile(lambda: tv.hog(picture, params), backend="eager", fullgraph=True)(), tv.hog(picture, params))
+
+
+@pytest.mark.parametrize("operator", sorted(set(SAMPLES) - set(graph_operators())))
+def test_whole_detectors_run_outside_the_graph(rng, operator):
+    arguments, options, _ = SAMPLES[operator](rng)
+    function, arguments = getattr(tv, operator), tensors(*arguments)
+    same(torch.compile(lambda: function(*arguments, **options), backend="eager")(), function(*arguments, **options))
+
+
 def test_numpy_data_runs_outside_the_graph(rng):
     values = scores(rng, 3, 9)
     found = torch.compile(lambda x: tv.argsort(x + 1), backend="eager")(values)
