@@ -8,7 +8,8 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
+from tvm.s_tir import dlight
 
 import tvm_vision
 from tvm_vision.compiler.targets import Cpu, Cuda, find_compiler, find_nvcc, run_tool
@@ -55,8 +56,29 @@ def build(file: OnnxFile, target: Cpu | Cuda, library: Path) -> None:
     )
     tvm_target = tvm.target.Target(settings)
     module = detector_module(file, tvm_target)
+    if isinstance(target, Cpu):
+        with tvm_target:
+            module = dlight.ApplyDefaultSchedule(_rows_in_parallel)(relax.transform.LegalizeOps()(module))
     with _our_nvcc(target) if isinstance(target, Cuda) else contextlib.nullcontext():
         tvm.compile(module, tvm_target).export_library(str(library), cc=find_compiler())
+
+
+@dlight.ScheduleRule.from_callable("rows_in_parallel")
+def _rows_in_parallel(function: tirx.PrimFunc, target: tvm.target.Target, tunable: bool) -> s_tir.Schedule:
+    """TVM leaves a network's CPU loops as they were written. Threads share the rows, and LLVM vectorises along them."""
+    schedule = s_tir.Schedule(function)
+    # Each step keeps the function's meaning, so one that TVM refuses only leaves the rest as it was.
+    with contextlib.suppress(s_tir.ScheduleError):
+        for stage in schedule.get_child_blocks(schedule.get_sblock("root")):
+            axes = list(zip(schedule.get_loops(stage), schedule.get(stage).iter_vars, strict=False))
+            spatial = [loop for loop, axis in axes if axis.iter_type == tirx.IterVar.DataPar]
+            reduced = [loop for loop, axis in axes if axis.iter_type == tirx.IterVar.CommReduce]
+            if len(spatial) > 1:
+                schedule.reorder(*spatial[:-1], *reduced, spatial[-1])
+                schedule.parallel(schedule.fuse(*spatial[:-1]))
+                if reduced:
+                    schedule.decompose_reduction(stage, reduced[0])
+    return schedule
 
 
 def _output_shape(kind: Any) -> list[int]:
