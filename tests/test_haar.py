@@ -59,7 +59,7 @@ def test_any_rectangles_on_any_window(on, rng, samples, width, height):
     on.check("haar_features", integral, any_rectangles(rng, 70, width, height))
 
 
-@pytest.mark.parametrize(("features", "samples"), [(66_000, 1), (1, 66_000), (0, 4), (4, 0)])
+@pytest.mark.parametrize(("features", "samples"), [(140_000, 1), (1, 66_000), (0, 4), (4, 0)])
 def test_counts_beyond_16_bits_and_of_none(once, rng, features, samples):
     integral = tv.reference.integral_image(textures(rng, samples, 4, 3))
     once.check("haar_features", integral, any_rectangles(rng, features, 4, 3))
@@ -127,7 +127,7 @@ def test_no_stump_does_better(either, rng, samples, spread):
 @pytest.mark.parametrize("equal_weights", [False, True])
 @pytest.mark.parametrize(
     ("features", "samples", "spread"),
-    [(0, 5, 1), (140, 33, 9), (5, 1024, 0.6), (5, 1025, 300), (4, 7000, 30), (3, 66_000, 30)],
+    [(0, 5, 1), (140, 33, 9), (4300, 2, 1), (5, 1024, 0.6), (5, 1025, 300), (4, 7000, 30), (3, 66_000, 30)],
 )
 def test_stumps_equal_the_reference(on, rng, features, samples, spread, equal_weights):
     values, order, labels, weights = stump_inputs(rng, features, samples, spread)
@@ -152,8 +152,7 @@ def test_floats_with_nothing_between_them_and_other_types(once):
 def test_a_wild_order_and_wild_weights_stay_within_bounds(once, rng, samples):
     values, _, labels, _ = stump_inputs(rng, 3, samples)
     order = rng.choice([-(2**63), -1, 5, samples, 2**31, 2**63 - 1], values.shape)
-    weights = rng.choice([np.nan, -1, 0.5, 1e300, np.inf], samples)
-    for weights in (weights, np.ones(samples)):  # noqa: B020
+    for weights in (rng.choice([np.nan, -1, 0.5, 1e300, np.inf], samples), np.ones(samples)):
         threshold, polarity, _ = unchecked(once, "best_stumps", values, order, labels, weights)
         assert set(polarity) <= {1, -1}
         assert (np.abs(threshold) <= 2 * np.abs(values).max()).all()

@@ -33,8 +33,12 @@ def classes(rng):
 
 
 def test_faces_that_were_left_out_are_told_apart():
-    cascade = tv.train_cascade(FACES[:75], OTHERS[:75], max_features=20_000, progress=False)
-    assert cascade.classify(FACES[75:]).sum() + (~cascade.classify(OTHERS[75:])).sum() >= 46
+    right = 0
+    for fold in range(4):
+        held = np.arange(100) // 25 == fold
+        cascade = tv.train_cascade(FACES[~held], OTHERS[~held], max_features=20_000, progress=False)
+        right += cascade.classify(FACES[held]).sum() + (~cascade.classify(OTHERS[held])).sum()
+    assert right >= 0.88 * len(LFW)
 
 
 def test_each_stage_meets_its_rates_until_the_negatives_run_out(classes):

@@ -4,6 +4,7 @@ Each tile keeps a list of the windows that are still in, and tries one tree on a
 read once, and the innermost loop has no branch.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tvm import te, tirx
@@ -51,9 +52,8 @@ def _tile(request: CascadeHits, hits: ir.Array, number: Expr, skipped: ir.Array)
         hits[number, row] = 0
         skipped[row] -= TILE
     for i in ir.loop(windows.count.value):
-        hits[number, windows.numbers[i] // TILE] |= cast(
-            cast(1, "uint32") << cast(windows.numbers[i] % TILE, "uint32"), "int32"
-        )
+        bit = cast(1, "uint32") << cast(windows.numbers[i] % TILE, "uint32")
+        hits[number, windows.numbers[i] // TILE] |= cast(bit, "int32")
 
 
 def _passes_unskipped(request: CascadeHits, windows: "_Windows", i: Expr, skipped: ir.Array) -> Expr:
@@ -81,7 +81,7 @@ class _Windows:
         self.count.value = tile.rows * tile.columns
         self.keep(lambda i: self._normalisers[i] > 0)
 
-    def keep(self, condition) -> None:
+    def keep(self, condition: Callable[[Expr], Expr]) -> None:
         kept = ir.variable(0)
         for i in ir.loop(self.count.value):
             stays = ir.let(cast(condition(i), "int32"))

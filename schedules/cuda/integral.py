@@ -21,27 +21,28 @@ if TYPE_CHECKING:
     from . import CudaSchedule
 
 _SEGMENTS = 32
+_RESIDENT_WARPS = 40
 
 
 @attrs.frozen
 class IntegralConfig:
-    band: int = 8
+    band: int = 4
     """Rows, and warps of a block."""
     columns: int = 16
     """For each lane of a band's block: a multiple of `band`, and at most 32."""
-    bands_in_flight: int = 3
+    bands_in_flight: int = 6
     small_side: int = 64
     many_pictures: int = 2048
     small_rows: int = 8
-    """Rows that a warp loads before it sums any."""
+    """Rows that a warp loads before it sums any. It divides 32."""
     small_warps: int = 4
     tilted_rows: int = 16
 
     candidates: ClassVar = {
         "band": (4, 8),
         "columns": (8, 16, 32),
-        "bands_in_flight": (1, 2, 3, 5),
-        "small_rows": (4, 8, 12, 24),
+        "bands_in_flight": (2, 3, 6, 9),
+        "small_rows": (4, 8, 16),
         "small_warps": (2, 4, 8),
     }
 
@@ -78,29 +79,34 @@ def _term(request: Integral, b: Expr, y: Expr, x: Expr) -> Expr:
 
 
 def _by_warps(request: Integral, table: ir.Array, config: IntegralConfig) -> None:
-    (batch, height, width), rows = request.terms.shape, config.small_rows
-    with kernel(tirx.ceildiv(batch, config.small_warps), config.small_warps * WARP) as block:
-        b = ir.let(block.index * config.small_warps + block.warp)
-
-        def strip(left: Expr, is_first: bool) -> None:
+    """In tiles of 32 x 32. A lane sums down a column, then along a row, and then stores a column."""
+    (batch, height, width), rows, warps = request.terms.shape, config.small_rows, config.small_warps
+    with kernel(tirx.ceildiv(batch, warps), warps * WARP, resident=_RESIDENT_WARPS // warps) as block:
+        tile = block.shared("tile", (warps, WARP, WARP + 1), dtype_of(request.terms))
+        b = ir.let(block.index * warps + block.warp)
+        for left in ir.loop(0, select(b < batch, width + 1, 0), WARP):
             x, column = ir.let(left + block.lane), ir.variable(request.zero)
             with ir.when(x <= width):
                 table[b, 0, x] = 0
-            for top in ir.loop(0, height, rows):
-                values = _load(request, rows, lambda i: _term(request, b, top + i, x - 1))
-                if not is_first:
-                    before = _load(request, rows, lambda i: table[b, tirx.min(top + i + 1, height), left - 1])
-                for i in ir.unroll(rows):
-                    column.value += values[i]
-                    total = warp_scan(block, column.value)
-                    with ir.when(tirx.all(top + i < height, x <= width)):
-                        table[b, top + i + 1, x] = total if is_first else total + before[i]
-
-        with ir.when(b < batch):
-            strip(0, is_first=True)
-            for left in ir.loop(WARP, width + 1, WARP):
-                sync_warp()  # The strip to the left is written.
-                strip(left, is_first=False)
+            for top in ir.loop(0, height, WARP):
+                count, total = ir.let(tirx.min(height - top, WARP)), ir.variable(request.zero)
+                for first in ir.loop(0, count, rows):
+                    values = _load(request, rows, lambda i: _term(request, b, top + first + i, x - 1))
+                    for i in ir.unroll(rows):
+                        column.value += values[i]
+                        tile[block.warp, first + i, block.lane] = column.value
+                sync_warp()
+                with ir.when(left > 0, block.lane < count):
+                    total.value = table[b, top + block.lane + 1, left - 1]
+                for first in ir.loop(0, tirx.min(width + 1 - left, WARP), 4):
+                    for i in ir.unroll(4):
+                        total.value += tile[block.warp, block.lane, first + i]
+                        tile[block.warp, block.lane, first + i] = total.value
+                sync_warp()
+                with ir.when(x <= width):
+                    for i in ir.loop(count):
+                        table[b, top + i + 1, x] = tile[block.warp, i, block.lane]
+                sync_warp()  # The tile is read, and its sums are there for the strip to the right.
 
 
 class _ColumnSums:
@@ -148,7 +154,7 @@ class _ColumnSums:
 
 
 def _by_bands(request: Integral, table: ir.Array, above: _ColumnSums, rows: int, columns: int) -> None:
-    """A thread sums down its columns, and then a warp along its row, where each lane has `columns` neighbouring ones."""
+    """A thread sums down its columns, and then a warp along its row, where each lane has `columns` in a run."""
     (batch, height, width), dtype, span = request.terms.shape, dtype_of(request.terms), columns * WARP
     with kernel(batch * above.bands, rows * WARP) as block:
         # A gap after every 32 keeps the lanes' runs on different banks.

@@ -1,8 +1,8 @@
 """The best split of each feature, by branch and bound. A warp takes a feature.
 
-Each lane adds up one 32nd of the sorted row, and notes how far the balance strays there, whether or not a split is
-allowed. The warp then searches the most promising parts properly, until no other can do better. So the feature's
-values, which only say where splits are allowed, are mostly never read.
+The warp goes along the sorted row in tiles. Each lane adds up a run of 32 ranks, and notes how far the balance strays
+there, whether or not a split is allowed. The warp then searches the most promising runs properly, until no other can
+beat the best split so far. So the feature's values, which only say where splits are allowed, are mostly never read.
 """
 
 import operator
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from . import CudaSchedule
 
 _UNSTAGED_WARPS = 8
-_SEARCHED = 8
-"""Ranks for each lane in one step of a search."""
 
 
 @attrs.frozen
@@ -32,9 +30,8 @@ class StumpConfig:
     warps: int = 32
     """With the steps in shared memory, where one block fills a multiprocessor."""
     blocks: int = 132
-    loads_in_flight: int = 32
 
-    candidates: ClassVar = {"warps": (16, 24, 32), "loads_in_flight": (8, 16, 32)}
+    candidates: ClassVar = {"warps": (16, 24, 32)}
 
 
 class _Steps:
@@ -82,8 +79,7 @@ def best_splits(request: BestSplits, schedule: "CudaSchedule") -> Results:
         steps = _Steps(program, request)
 
         def search(block: Block, feature: Expr, source: ir.Array, stage: ir.Array) -> None:
-            row = _Row(request, block, feature, source)
-            rank, balance = row.best(-steps.totals.votes, *row.survey(stage, config.loads_in_flight))
+            rank, balance = _Row(request, block, feature, source, stage).best(-steps.totals.votes)
             with ir.when(block.lane == 0):
                 for name, value in request.describe(feature, rank, balance, steps.totals).items():
                     results[name][feature] = value
@@ -107,70 +103,76 @@ def best_splits(request: BestSplits, schedule: "CudaSchedule") -> Results:
 
 
 class _Row:
-    """One feature, as its warp sees it. Lane i owns the ranks from i x `span`."""
+    """One feature, as its warp sees it. Bounds on the balance count in units of 2^32, to fit a register."""
 
-    def __init__(self, request: BestSplits, block: Block, feature: Expr, steps: ir.Array) -> None:
-        self._request, self._block, self._feature, self._steps = request, block, ir.let(feature), steps
-        self._samples = request.order.shape[1]
-        self._span = ir.let(tirx.ceildiv(self._samples, WARP * WARP) * WARP)
+    def __init__(self, request: BestSplits, block: Block, feature: Expr, steps: ir.Array, stage: ir.Array) -> None:
+        self._request, self._block, self._feature = request, block, ir.let(feature)
+        self._steps, self._stage, self._samples = steps, stage, request.order.shape[1]
 
-    def _sample(self, rank: Expr) -> Expr:
-        return tirx.if_then_else(rank < self._samples, self._request.sample(self._feature, rank), self._samples)
-
-    def survey(self, stage: ir.Array, in_flight: int) -> tuple[Expr, Expr, Expr]:
-        """The sum of the lane's steps, and bounds below and above every partial sum on the way."""
-        block, loaded = self._block, ir.local("loaded", in_flight, "int32")
-        total, low, high = ir.variable(0, "int64"), ir.variable(0), ir.variable(0)
-        for offset in ir.loop(0, self._span, WARP):
-            for first in ir.unroll(WARP // in_flight):
-                for i in ir.unroll(in_flight):
-                    loaded[i] = self._sample((first * in_flight + i) * self._span + offset + block.lane)
-                for i in ir.unroll(in_flight):
-                    stage[block.warp, first * in_flight + i, block.lane] = loaded[i]
-            sync_warp()
-            for i in ir.unroll(WARP):
-                total.value += self._steps[stage[block.warp, block.lane, i]]
-                upper_half = ir.let(cast(total.value >> 32, "int32"))
-                low.value, high.value = tirx.min(low.value, upper_half), tirx.max(high.value, upper_half)
-            sync_warp()
-        return total.value, cast(low.value, "int64") * 2**32, cast(high.value + 1, "int64") * 2**32
-
-    def best(self, at_zero: Expr, total: Expr, low: Expr, high: Expr) -> tuple[Expr, Expr]:
+    def best(self, at_zero: Expr) -> tuple[Expr, Expr]:
         """The best split's rank and balance, in every lane."""
-        lane, span = self._block.lane, self._span
-        start = ir.let(at_zero + warp_scan(self._block, total) - total)
-        promise = ir.variable(select(lane * span < self._samples, tirx.max(start + high, -(start + low)), -1))
-        rank, balance = ir.variable(0), ir.variable(at_zero)
-        found, most = ir.variable(magnitude(balance.value)), ir.variable(warp_reduce(promise.value, tirx.max))
-        with ir.repeat(most.value >= found.value):
-            owner = ir.let(bit_length(ballot(promise.value == most.value)) - 1)
-            self._search(owner * span, shuffle(start, owner), found.value, rank, balance)
-            promise.value = select(lane == owner, -1, promise.value)
-            found.value = warp_reduce(magnitude(balance.value), tirx.max)
-            most.value = warp_reduce(promise.value, tirx.max)
-        lowest = warp_reduce(select(magnitude(balance.value) == found.value, rank.value, self._samples), tirx.min)
+        block, carry = self._block, ir.variable(at_zero)
+        rank, balance = ir.variable(0), ir.variable(carry.value)  # Each lane has the best that it has seen.
+        found = ir.variable(_coarse(magnitude(balance.value)))
+        for first in ir.loop(0, self._samples, WARP * WARP):
+            self._load(first)
+            total, low, high = self._survey()
+            through = warp_scan(block, total)
+            start = ir.let(carry.value + through - total)
+            carry.value += shuffle(through, WARP - 1)
+            reach = tirx.max(_coarse(start) + high + 1, -(_coarse(start) + low))
+            promise = ir.variable(select(first + block.lane * WARP < self._samples, reach, -1))
+            most = ir.variable(warp_reduce(promise.value, tirx.max))
+            with ir.repeat(most.value >= found.value):
+                run = ir.let(bit_length(ballot(promise.value == most.value)) - 1)
+                self._search(first, run, shuffle(start, run), found.value, rank, balance)
+                promise.value = select(block.lane == run, -1, promise.value)
+                found.value = warp_reduce(_coarse(magnitude(balance.value)), tirx.max)
+                most.value = warp_reduce(promise.value, tirx.max)
+        is_best = magnitude(balance.value) == warp_reduce(magnitude(balance.value), tirx.max)
+        lowest = warp_reduce(select(is_best, rank.value, self._samples), tirx.min)
         return lowest, shuffle(balance.value, bit_length(ballot(rank.value == lowest)) - 1)
 
-    def _search(self, start: Expr, at_start: Expr, found: Expr, rank: ir.Variable, balance: ir.Variable) -> None:
-        """The whole warp goes through one lane's part, and each lane keeps the best split that it has seen."""
-        stop, carry = ir.let(tirx.min(start + self._span, self._samples)), ir.variable(at_start)
-        balances, allowed = ir.local("balances", _SEARCHED, "int64"), ir.local("allowed", _SEARCHED, "int32")
-        for first in ir.loop(start, stop, WARP * _SEARCHED):
-            own, total = ir.let(first + self._block.lane * _SEARCHED), ir.variable(0, "int64")
-            for i in ir.unroll(_SEARCHED):
-                balances[i] = total.value
-                total.value += self._steps[self._sample(own + i)]
-            through = warp_scan(self._block, total.value)
-            before, most = ir.let(carry.value + through - total.value), ir.variable(0, "int64")
-            carry.value += shuffle(through, WARP - 1)
-            for i in ir.unroll(_SEARCHED):
-                balances[i] += before
-                most.value = tirx.max(most.value, magnitude(balances[i]))
-            with ir.when(own < stop, most.value >= found):
-                # Asking about every rank at once costs one wait for memory, not one for each.
-                for i in ir.unroll(_SEARCHED):
-                    allowed[i] = self._request.separates(self._feature, tirx.min(own + i, stop - 1))
-                for i in ir.unroll(_SEARCHED):
-                    gain = ir.let(magnitude(balances[i]) - magnitude(balance.value))
-                    with ir.when(tirx.all(own + i < stop, allowed[i] != 0, is_better(gain, own + i, rank.value))):
-                        rank.value, balance.value = own + i, balances[i]
+    def _load(self, first: Expr) -> None:
+        """Puts a tile's samples on the stage, a run to a row."""
+        block, loaded = self._block, ir.local("loaded", WARP, "int32")
+        own = ir.let(first + block.lane)
+        room = ir.let(self._samples - own)
+        for i in ir.unroll(WARP):
+            sample = self._request.sample(self._feature, own + i * WARP)
+            loaded[i] = tirx.if_then_else(i * WARP < room, sample, self._samples)
+        sync_warp()  # The tile before has been read.
+        for i in ir.unroll(WARP):
+            self._stage[block.warp, i, block.lane] = loaded[i]
+        sync_warp()
+
+    def _step(self, run: Expr, i: Expr) -> Expr:
+        return self._steps[self._stage[self._block.warp, run, i]]
+
+    def _survey(self) -> tuple[Expr, Expr, Expr]:
+        """The sum of the lane's run, and the least and greatest partial sums on the way, rounded down."""
+        total, low, high = ir.variable(0, "int64"), ir.variable(0), ir.variable(0)
+        for i in ir.unroll(WARP):
+            total.value += self._step(self._block.lane, i)
+            low.value, high.value = (
+                tirx.min(low.value, _coarse(total.value)),
+                tirx.max(high.value, _coarse(total.value)),
+            )
+        return total.value, low.value, high.value
+
+    def _search(
+        self, first: Expr, run: Expr, start: Expr, found: Expr, rank: ir.Variable, balance: ir.Variable
+    ) -> None:
+        """Each lane tries one rank of a run."""
+        here, step = ir.let(first + run * WARP + self._block.lane), ir.let(self._step(run, self._block.lane))
+        before = ir.let(start + warp_scan(self._block, step) - step)
+        gain = ir.let(magnitude(before) - magnitude(balance.value))
+        with ir.when(
+            tirx.all(here < self._samples, _coarse(magnitude(before)) >= found, is_better(gain, here, rank.value))
+        ):
+            with ir.when(self._request.separates(self._feature, here)):
+                rank.value, balance.value = here, before
+
+
+def _coarse(balance: Expr) -> Expr:
+    return cast(balance >> 32, "int32")

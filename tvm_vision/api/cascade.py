@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,13 +24,21 @@ _ATLAS_PIXELS = {"cpu": 1 << 22, "gpu": 1 << 25}
 """How much of a pyramid is worked on at once."""
 
 
+def _as_window(size: Size) -> Size:
+    return checks.size_pair("window", size)
+
+
+def _as_stages(stages: Iterable[Stage]) -> tuple[Stage, ...]:
+    return tuple(stages)
+
+
 @attrs.frozen(repr=False)
 class Cascade:
     """A boosted cascade of Haar features, from `Cascade.load` or `train_cascade`. It cannot be changed."""
 
-    window: Size = attrs.field(converter=tuple)
+    window: Size = attrs.field(converter=_as_window)
     """The (width, height) of the smallest object that it can find."""
-    stages: tuple[Stage, ...] = attrs.field(converter=tuple)
+    stages: tuple[Stage, ...] = attrs.field(converter=_as_stages)
     _tables: dict[Place, tuple[bool, list[Array]]] = attrs.field(init=False, factory=dict, eq=False)
 
     def __attrs_post_init__(self) -> None:
@@ -133,6 +141,8 @@ def scan_picture(
 
 
 @functools.lru_cache(maxsize=32)
-def _plan(place: Place, *arguments: Any) -> list[tuple[Scan, Array, Array]]:
-    scans = windows.plan(*arguments, atlas_pixels=_ATLAS_PIXELS["cpu" if place.is_host else "gpu"])  # type: ignore[misc]
+def _plan(
+    place: Place, size: Size, window: Size, scale: float, min_size: Size, max_size: Size | None
+) -> list[tuple[Scan, Array, Array]]:
+    scans = windows.plan(size, window, scale, min_size, max_size, _ATLAS_PIXELS["cpu" if place.is_host else "gpu"])
     return [(scan, place.from_numpy(scan.atlas.levels), place.from_numpy(scan.tiles)) for scan in scans]

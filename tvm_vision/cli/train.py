@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--window: expected sides from {MIN_SIDE} to {MAX_SIDE}, got {args.window}")
     crops, negatives = _read(args.positives), _read(args.negatives)
     window = args.window or _usual_window([crop.shape for crop in crops])
-    patches = np.stack([Image.fromarray(crop).resize(window, Image.Resampling.BILINEAR) for crop in crops])
+    patches = np.array([Image.fromarray(crop).resize(window, Image.Resampling.BILINEAR) for crop in crops])
     place, description = choose_place(args.target)
     print(f"Training a {window[0]}x{window[1]} cascade on {description}.", file=sys.stderr)
     cascade = train_cascade(

@@ -1,5 +1,6 @@
 """What a Haar cascade consists of, and the rules that make one safe to run."""
 
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ ACCEPT_ALL = Stage((Node(Feature((Rectangle(0, 0, 1, 1, 1.0),)), 0.0, 0.0, 0.0),
 
 
 def check(window: Size, stages: tuple[Stage, ...]) -> None:
-    if not all(isinstance(side, int) and MIN_SIDE <= side <= MAX_SIDE for side in window):
+    if not all(MIN_SIDE <= side <= MAX_SIDE for side in window):
         raise ValueError(f"expected a window with sides from {MIN_SIDE} to {MAX_SIDE}, got {window[0]} x {window[1]}")
     if not stages:
         raise ValueError("expected at least one stage, got none")
@@ -88,13 +89,13 @@ def _check_stage(window: Size, stage: Stage) -> None:
 def check_feature(window: Size, feature: Feature) -> None:
     if not 1 <= len(feature.rectangles) <= 3:
         raise ValueError(f"expected 1 to 3 rectangles in a feature, got {len(feature.rectangles)}")
-    for x, y, w, h, weight in feature.rectangles:
+    for rectangle in feature.rectangles:
+        x, y, w, h = map(operator.index, rectangle[:4])
         left, bottom = (x - h, y + w + h) if feature.tilted else (x, y + h)
-        is_inside = min(left, y, w, h) >= 0 and x + w <= window[0] and bottom <= window[1]
-        if not (is_inside and all(isinstance(number, int) for number in (x, y, w, h))):
+        if min(left, y, w, h) < 0 or x + w > window[0] or bottom > window[1]:
             kind = "tilted rectangle" if feature.tilted else "rectangle"
             raise ValueError(f"the {kind} {x} {y} {w} {h} is out of range of the {window[0]} x {window[1]} window")
-        _check_number("weight", weight)
+        _check_number("weight", rectangle.weight)
 
 
 def _check_number(name: str, value: float) -> None:

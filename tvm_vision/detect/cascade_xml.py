@@ -125,8 +125,9 @@ def _words(element: Element) -> list[str]:
 
 
 def _number(element: Element, tag: str, kind: Callable[[str], Number]) -> Number:
-    with _within(f"<{tag}>") if element.find(tag) is not None else contextlib.nullcontext():
-        return _parse(" ".join(_words(_child(element, tag))), kind)
+    text = " ".join(_words(_child(element, tag)))
+    with _within(f"<{tag}>"):
+        return _parse(text, kind)
 
 
 def _parse(text: str, kind: Callable[[str], Number]) -> Number:

@@ -11,7 +11,7 @@ from .features import as_weighted
 from .matrix import SortedMatrix
 
 _LEAST_ERROR = 1e-6
-"""Keeps a perfect stump's vote finite, and tells a useless one."""
+"""Keeps a perfect stump's vote finite, and tells a useless stump from a weak one."""
 
 
 class Stump(NamedTuple):

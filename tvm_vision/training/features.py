@@ -18,10 +18,11 @@ def candidates(window: Size, limit: int, rng: np.random.Generator) -> np.ndarray
 
 
 def as_weighted(feature: np.ndarray) -> Feature:
-    """The same values as OpenCV writes them: the whole area taken away, and the positive cells added back and again."""
+    """The same values as OpenCV writes them: minus the whole area, plus the positive cells once more than before."""
     cells = feature.reshape(-1, 4)[feature.reshape(-1, 4)[:, 2] > 0]
-    start, end = cells[:, :2].min(0), (cells[:, :2] + cells[:, 2:]).max(0)
-    whole = Rectangle(*np.concatenate([start, end - start]).tolist(), weight=-1.0)  # type: ignore[misc]
+    left, top = cells[:, :2].min(0).tolist()
+    right, bottom = (cells[:, :2] + cells[:, 2:]).max(0).tolist()
+    whole = Rectangle(left, top, right - left, bottom - top, -1.0)
     positive, counts = np.unique(feature[0][feature[0, :, 2] > 0], axis=0, return_counts=True)
     parts = zip(positive.tolist(), counts.tolist(), strict=True)
     return Feature((whole, *(Rectangle(x, y, w, h, 1.0 + count) for (x, y, w, h), count in parts)))

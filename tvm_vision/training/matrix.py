@@ -10,7 +10,7 @@ from tvm_vision.api.sorting import argsort
 from tvm_vision.runtime.places import Array, Place
 
 _WORKING_BYTES = 28
-"""For each value of the chunk that is being sorted: the value, its index, and at most this much scratch in all."""
+"""For each value of the chunk that is being sorted: the value, its index, its rank and the sort's scratch."""
 _CHUNK_VALUES = 1 << 26
 
 
