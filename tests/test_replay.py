@@ -7,12 +7,13 @@ import torch
 import tvm_vision as tv
 from tests.backends import HAS_GPU, map_arrays, to_numpy, to_torch
 from tvm_vision.api import checks
+from tvm_vision.api.graph import graph_operators
 from tvm_vision.runtime import driver
 from tvm_vision.runtime.places import place_of
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import SAMPLES, YOLO_ANCHORS, clustered_boxes, scores, yolo_head
 
-REPLAYED = [name for name in SAMPLES if hasattr(getattr(tv, name), "__wrapped__")]
+REPLAYED = graph_operators()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The operators under `torch.compile`, and `nms` and `batched_nms` in place of torchvision's."""
 
+import functools
 import inspect
 
 import numpy as np
@@ -109,6 +110,21 @@ def test_whole_detectors_run_outside_the_graph(rng, operator):
     arguments, options, _ = SAMPLES[operator](rng)
     function, arguments = getattr(tv, operator), tensors(*arguments)
     same(torch.compile(lambda: function(*arguments, **options), backend="eager")(), function(*arguments, **options))
+
+
+def test_a_users_wrapper_is_not_skipped(rng):
+    @functools.wraps(tv.argsort)
+    def falling(x):
+        return tv.argsort(x, descending=True)
+
+    (values,) = tensors(scores(rng, 3, 9))
+    same(torch.compile(lambda: falling(values), backend="eager", fullgraph=True)(), falling(values))
+
+
+def test_a_cascades_method_runs_outside_the_graph(rng):
+    (image, cascade), options, _ = SAMPLES["cascade_detect"](rng)
+    (image,) = tensors(image)
+    same(torch.compile(lambda: cascade.detect(image, **options), backend="eager")(), cascade.detect(image, **options))
 
 
 def test_numpy_data_runs_outside_the_graph(rng):

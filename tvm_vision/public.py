@@ -11,7 +11,6 @@ from .api.suppression import batched_nms, multiclass_nms, nms
 from .api.training import train_cascade
 from .api.yolo import region, unletterbox, yolo_detect, yolov8_detect, yolox_detect
 from .compiler.targets import BuildError
-from .pytorch import offer_to_torch
 from .results import Detections, Proposals, Stumps
 from .runtime import load
 
@@ -45,5 +44,3 @@ __all__ = [
     "yolov8_detect",
     "yolox_detect",
 ]
-
-offer_to_torch(globals()[name] for name in __all__)

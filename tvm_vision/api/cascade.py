@@ -14,6 +14,7 @@ from tvm_vision.detect.cascade_model import Size, Stage
 from tvm_vision.detect.cascade_tables import tabulate
 from tvm_vision.detect.files import replace_file
 from tvm_vision.detect.windows import Scan
+from tvm_vision.pytorch import untraced
 from tvm_vision.runtime.places import Array, Place, place_of
 
 from . import checks
@@ -63,6 +64,7 @@ class Cascade:
         """Writes an XML file that OpenCV 4 can load."""
         replace_file(Path(path), cascade_xml.to_xml(self.window, self.stages))
 
+    @untraced
     def detect(
         self,
         image: Array,
@@ -94,6 +96,7 @@ class Cascade:
         groups = grouping.clip(groups, image.shape[1], image.shape[0])
         return place.from_numpy(groups.boxes), place.from_numpy(groups.members)
 
+    @untraced
     def classify(self, patches: Array) -> Array:
         """bool [N]: which of some uint8 patches [N, H, W], each the size of the window, pass. Waits for the GPU."""
         place, (width, height) = place_of(patches, "patches"), self.window
@@ -113,6 +116,7 @@ class Cascade:
         return place.to_numpy(hits)
 
 
+@untraced
 def cascade_detect(image: Array, cascade: Cascade, **options: Any) -> tuple[Array, Array]:
     """`cascade.detect(image, **options)`, as a function like the other operators."""
     if not isinstance(cascade, Cascade):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tvm_vision.detect import grouping
 from tvm_vision.detect.hog import plan_scan
+from tvm_vision.pytorch import untraced
 from tvm_vision.runtime.places import Array, Place, place_of
 
 from . import checks
@@ -48,6 +49,7 @@ def hog_scores(image: Array, svm: Any, params: HogParams = _DEFAULT, *, win_stri
     return scores if is_batch else place.reshape(scores, tuple(scores.shape)[1:])
 
 
+@untraced
 def hog_detect(
     image: Array,
     svm: Any,

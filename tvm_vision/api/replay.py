@@ -8,19 +8,19 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import attrs
 import numpy as np
 
 from tvm_vision.compiler.variant import Variant
+from tvm_vision.pytorch import Function
 from tvm_vision.runtime.dltensor import describe
 from tvm_vision.runtime.places import TorchPlace, place_of
 
 from .call import operator_for
 from .graph import GraphArray, GraphPlace, map_leaves
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Step = Callable[[list[Any]], None]
 """Reads and fills the slots of a call's list of values, which starts with its tensors."""
 
@@ -35,11 +35,18 @@ class _Unsuited(Exception):
 
 
 def replayed(function: Function) -> Function:
-    """For a public function that could be part of a graph."""
+    """For a public function that can be part of a graph. Under `torch.compile` it becomes one node."""
+    name = function.__name__
     traces: dict[Any, _Trace] = {}
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
+        if (torch := sys.modules.get("torch")) is None:
+            return function(*arguments, **options)
+        if torch.compiler.is_dynamo_compiling():
+            from tvm_vision.pytorch.operators import emit
+
+            return emit(function, name, arguments, options)
         tensors: list[Any] = []
         try:
             key = _describe((*arguments, *options.values()), tensors), *options
@@ -54,13 +61,15 @@ def replayed(function: Function) -> Function:
             pass
         return function(*arguments, **options)
 
+    # PyTorch counts recompilations by code object, so each function needs its own.
+    call.__code__ = call.__code__.replace(co_name=name)
     return cast(Function, call)
 
 
 def _describe(values: Iterable[Any], tensors: list[Any]) -> tuple[Any, ...]:
     """All that the checks could tell of some values. The tensors among them are added to the list."""
     key: list[Any] = []
-    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    tensor_type = sys.modules["torch"].Tensor
     for value in values:
         kind = type(value)
         if kind in _PLAIN:

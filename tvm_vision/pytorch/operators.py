@@ -5,14 +5,11 @@ place that only works out the shapes of its results.
 """
 
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from tvm_vision import public
 from tvm_vision.api.graph import GraphArray, GraphPlace, first_leaf, graph_operators
@@ -24,10 +21,10 @@ from tvm_vision.runtime.signature import Signature
 from .packing import SCHEMA, Packed, unpack
 
 
-def emit(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def emit(function: Any, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """What `torch.compile` traces in place of a public function."""
     if name not in _RESULT_TYPES or not isinstance(first_leaf([*arguments, *options.values()]), torch.Tensor):
-        return _outside_the_graph(name, arguments, options)
+        return outside_the_graph(function, arguments, options)
     packed = Packed()
     layout = packed.add((arguments, options))
     results = getattr(torch.ops.tvm_vision, name)(packed.tensors, packed.integers, packed.reals, layout)
@@ -37,8 +34,8 @@ def emit(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
 
 
 @torch.compiler.disable
-def _outside_the_graph(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    return getattr(public, name)(*arguments, **options)
+def outside_the_graph(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return function(*arguments, **options)
 
 
 class _ShapePlace(GraphPlace):
@@ -82,6 +79,7 @@ def _signature(variant: Variant) -> Signature:
     return lower(variant, Cpu().schedule()).signature
 
 
+@torch.compiler.disable
 def _run(name: str, *packed: Any) -> list[torch.Tensor]:
     arguments, options = unpack(packed, torch.Tensor.numpy)
     return _listed(getattr(public, name)(*arguments, **options))
@@ -112,7 +110,3 @@ def _register(name: str) -> Any:
 
 
 _RESULT_TYPES = {name: _register(name) for name in graph_operators()}
-
-# After a graph break PyTorch calls the function itself, and would try to compile whatever that calls.
-for _function in filter(inspect.isfunction, map(vars(public).get, public.__all__)):
-    set_code_exec_strategy(_function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
