@@ -58,7 +58,7 @@ class Trainer:
                 self._save(begun := [])
                 bar.update()
         if not self._records:
-            raise ValueError("no feature tells the positives from the negatives at this hit_rate")
+            raise ValueError("no feature tells the positives from the negatives with this hit_rate and max_stumps")
         return self._cascade(self._records[:stages])
 
     @property
