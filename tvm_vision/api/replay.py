@@ -62,7 +62,7 @@ def replayed(function: Function) -> Function:
         return function(*arguments, **options)
 
     # PyTorch counts recompilations by code object, so each function needs its own.
-    call.__code__ = call.__code__.replace(co_name=name)
+    call.__code__ = call.__code__.replace(co_name=name)  # type: ignore[attr-defined]
     return cast(Function, call)
 
 
