@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tvm
 
 import tvm_vision as tv
-from tests.backends import HAS_GPU, to_torch
+from tests.backends import HAS_GPU, needs_gpu, to_torch
 from tests.examples import example
 from tests.mutations import mutations, resavings
 from tvm_vision.cli import main
@@ -49,6 +50,17 @@ def test_cuda_needs_no_gpu_to_compile(tmp_path):
     if HAS_GPU:
         (boxes,) = operator(to_torch(np.float32([[[1, 2, 3, 4]]])), to_torch(np.int32([[20, 20]])), 10, 10, 1)
         assert boxes.tolist() == [[[2, 4, 6, 8]]]
+
+
+@needs_gpu
+def test_tvm_is_not_asked_to_compile_kernels(tmp_path):
+    name = "tvm_callback_cuda_compile"
+    stock = tvm.get_global_func(name)
+    tvm.register_global_func(name, lambda *_: pytest.fail("NVRTC was wanted"), override=True)
+    try:
+        assert main(["compile", "unletterbox", "--target", "cuda:sm_90", "-o", str(tmp_path)]) == 0
+    finally:
+        tvm.register_global_func(name, stock, override=True)
 
 
 def test_compiling_adds_to_a_folder_of_the_same_target(folder, capsys):

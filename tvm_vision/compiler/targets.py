@@ -8,6 +8,9 @@ import platform
 import re
 import shutil
 import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -27,6 +30,10 @@ _IDLE_PASSES = (
     "tirx.RemoveNoOp",
 )
 """These take two thirds of TVM's time on a CUDA program, and leave nvcc with the same work."""
+
+
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_ENVIRONMENT = threading.Lock()
 
 
 class BuildError(RuntimeError):
@@ -56,7 +63,7 @@ class Cuda:
         """The CUDA C++ of the kernels, and of the host function that launches them."""
         import tvm
 
-        with tvm.transform.PassContext(disabled_pass=_IDLE_PASSES):
+        with _source_only(), tvm.transform.PassContext(disabled_pass=_IDLE_PASSES):
             module = tvm.tirx.build(function, tvm.target.Target({"kind": "cuda", "arch": self.arch}, host="cuda_host"))
         return module.imports[0].inspect_source("cuda"), module.inspect_source()
 
@@ -102,6 +109,18 @@ class Cpu:
         run_tool(compiler, "-shared", "-fPIC", "-O2", "-pthread", "-o", library, code, "-x", "c", support, "-lm")
         code.unlink()
         return source
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where there is a GPU, TVM would also compile the kernels itself, with tools that the `cuda` extra lacks."""
+    with _ENVIRONMENT:
+        earlier, os.environ[_SOURCE_ONLY] = os.environ.get(_SOURCE_ONLY), "1"
+        try:
+            yield
+        finally:
+            del os.environ[_SOURCE_ONLY]
+            os.environ.update({_SOURCE_ONLY: earlier} if earlier else {})
 
 
 def parse_target(name: str) -> Target:
