@@ -62,17 +62,21 @@ class _Greedy:
         return ir.let(kept.value)
 
     def _survives(self, worker: Expr, box: Box, kept: Expr, overlap: Overlap, competes: Callable[[Expr], Expr]) -> Expr:
-        def suppresses(i: Expr) -> Expr:
-            other = Box(*(self._kept[worker, corner, i] for corner in range(4)))
-            return tirx.all(overlap.touch(box, other), overlap.exceeds(box, other), competes(i))
+        def other(i: Expr) -> Box:
+            return Box(*(self._kept[worker, corner, i] for corner in range(4)))
 
-        start, hits = ir.variable(0), ir.variable(0)
-        with ir.repeat(start.value < kept, hits.value == 0):
-            # A batch has no branch in it, so LLVM vectorises it.
-            for i in ir.loop(start.value, tirx.min(start.value + _BATCH, kept)):
-                hits.value |= cast(suppresses(i), "int32")
-            start.value += _BATCH
-        return hits.value == 0
+        start, is_beaten = ir.variable(0), ir.variable(False)
+        with ir.repeat(start.value < kept, tirx.Not(is_beaten.value)):
+            stop, touching = ir.let(tirx.min(start.value + _BATCH, kept)), ir.variable(0)
+            # This loop has no branch in it, so LLVM vectorises it. Few batches need the second.
+            for i in ir.loop(start.value, stop):
+                touching.value |= cast(overlap.touch(box, other(i)), "int32")
+            with ir.when(touching.value != 0):
+                for i in ir.loop(start.value, stop):
+                    with ir.when(overlap.touch(box, other(i)), competes(i), overlap.exceeds(box, other(i))):
+                        is_beaten.value = True
+            start.value = stop
+        return tirx.Not(is_beaten.value)
 
 
 def suppress(request: Suppress, schedule: "CpuSchedule") -> tuple[te.Tensor, te.Tensor]:

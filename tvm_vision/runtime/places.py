@@ -136,7 +136,7 @@ class NumPyPlace(Place):
         return self._numpy.require(array, array.dtype.newbyteorder("="), "CAE")
 
     def _export(self, array: Array) -> Any:
-        if array.dtype.name == "bfloat16":
+        if _dtype_name(array.dtype) == "bfloat16":
             return describe(array.ctypes.data, array.shape, "bfloat16", None)
         # Only the versioned protocol can export a read-only array.
         return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
