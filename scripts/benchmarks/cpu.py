@@ -81,7 +81,9 @@ def measure(names: Sequence[str]) -> dict[str, Any]:
         print(f"measuring {name}", file=sys.stderr, flush=True)
         pair = WORKLOADS[name]()
         require(pair.agree(pair.ours(), pair.peer()), f"{name}: the results differ")
-        us, peer_us = (wall_time(call, lambda: None, seconds=2) for call in (pair.ours, pair.peer))
+        # Taking turns shares out the noise of other work on the machine.
+        turns = [[wall_time(call, lambda: None, seconds=0.4) for call in (pair.ours, pair.peer)] for _ in range(5)]
+        us, peer_us = np.median(turns, 0).tolist()
         peers = {pair.peer_name: {"us": peer_us}}
         rows.append({"name": name, "us": us, "fastest_peer": pair.peer_name, "ratio": peer_us / us, "peers": peers})
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
