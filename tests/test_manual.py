@@ -20,10 +20,16 @@ ROOT = Path(__file__).parents[1]
         ("operators.md", "YOLO"),
         ("migrating.md", "torchvision"),
         pytest.param("migrating.md", "OpenCV", marks=needs_opencv4),
+        pytest.param("hog.md", "Detecting", marks=needs_opencv4),
+        ("hog.md", "Training a detector"),
+        pytest.param("cascades.md", "Detecting", marks=needs_opencv4),
+        ("cascades.md", "Training"),
+        ("cascades.md", "Operators"),
         ("architecture.md", "Adding an operator"),
     ],
 )
-def test_example(page, heading, monkeypatch):
+def test_example(page, heading, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(DEFINITIONS, "box_area", None)
     code = example(page, heading)
     assert "assert " in code
