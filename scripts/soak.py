@@ -24,8 +24,8 @@ def main() -> None:
         tv.topk(values[None, :n], n // 2)
         tv.region(heads[: n // 100], rng.random((3, 2)))
         if done % max(rounds // 5, 1) == 0:
-            free, total = torch.cuda.mem_get_info() if boxes.is_cuda else (0, 0)
-            print(f"{4 * done:8} {psutil.Process().memory_info().rss / 1e6:11.0f} {(total - free) / 1e6:7.0f}")
+            reserved = torch.cuda.memory_reserved()
+            print(f"{4 * done:8} {psutil.Process().memory_info().rss / 1e6:11.0f} {reserved / 1e6:7.0f}")
 
 
 if __name__ == "__main__":

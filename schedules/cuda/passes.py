@@ -36,9 +36,8 @@ def sort_by_passes(program: ir.Program, rows: Rows, config: SortConfig, is_used:
                     use(lambda i: keys[side][row, i], lambda i: indices[side][row, i])
 
     for step in ir.host_loop(passes):
-        shift = step * DIGIT_BITS
         with kernel(rows.count * spans, shape.threads) as block:
-            histogram = block.shared("histogram", DIGITS, "int32")
+            histogram, shift = block.shared("histogram", DIGITS, "int32"), ir.let(step * DIGIT_BITS)
             row, own = ir.let(block.index // spans), ir.let(block.index % spans)
             start, stop = own * span, own * span + tirx.min(span, rows.length - own * span)
             read(
@@ -51,7 +50,7 @@ def sort_by_passes(program: ir.Program, rows: Rows, config: SortConfig, is_used:
 
         with kernel(rows.count * spans, shape.threads) as block:
             tile = Tile(block, shape.items, rows.key_type)
-            scatter = Scatter(tile)
+            scatter, shift = Scatter(tile), ir.let(step * DIGIT_BITS)
             row, own = ir.let(block.index // spans), ir.let(block.index % spans)
             _find_offsets(scatter, spans, own, lambda other, digit: counts[row, other, digit])
 

@@ -22,7 +22,7 @@ def ascending_key(value: Expr) -> Expr:
     if dtype not in _INFINITY:
         return cast(value, unsigned) ^ sign
     bits = tirx.reinterpret(unsigned, as_expr(value))
-    magnitude = bits & (last_key(unsigned) ^ sign)
+    magnitude = bits & cast(2 ** (bits_of(dtype) - 1) - 1, unsigned)
     ordinary = select(bits >= sign, sign - magnitude, sign + magnitude)
     return select(magnitude > cast(_INFINITY[dtype], unsigned), last_key(unsigned), ordinary)
 

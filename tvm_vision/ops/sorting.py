@@ -84,7 +84,7 @@ def _declare(inputs: Inputs, dtype: str, rank: int) -> tuple[te.Tensor, int]:
 def _keys(x: te.Tensor, descending: Expr) -> te.Tensor:
     def key(*index: Expr) -> Expr:
         ascending = ascending_key(x[index])
-        return ascending ^ select(descending != 0, last_key(dtype_of(ascending)), 0)
+        return select(descending != 0, ascending ^ last_key(dtype_of(ascending)), ascending)
 
     return te.compute(x.shape, key, "keys")
 
