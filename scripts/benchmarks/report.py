@@ -49,7 +49,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         return cells
     busy = sum(kernel["us"] for kernel in row["kernels"].values())
     python = us - row["module_us"] if "module_us" in row else None
-    figures = busy, python, row.get("checked_us"), row["peak_bytes"] / 1e6
+    figures = busy, python, row.get("checked_us"), row["peak_bytes"] and row["peak_bytes"] / 1e6
     return [*cells, _number(row["floor_us"]), _times(us / row["floor_us"]), *map(_number, figures)]
 
 

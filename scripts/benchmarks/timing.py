@@ -1,5 +1,6 @@
 """Times, in microseconds, and memory of a call."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -42,6 +43,7 @@ def without_replay(call: Call) -> dict[str, float]:
 
 def peak_bytes(call: Call) -> int:
     """The most memory that a call takes from PyTorch's allocator, its results included."""
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
