@@ -34,7 +34,7 @@ def chart(results: dict[str, Any]) -> str:
         parts += [
             f'<text x="8" y="{y + 10}">{escape(row["name"])}</text>',
             f'<path d="M{left} {y + 6}h{width:.0f}" stroke="{"#287" if width >= 0 else "#c43"}" stroke-width="12"/>',
-            f'<text x="{left + max(width, 0) + 5:.0f}" y="{y + 10}">{row["ratio"]:.1f}x</text>',
+            f'<text x="{left + max(width, 0) + 5:.0f}" y="{y + 10}">{_times(row["ratio"])}</text>',
         ]
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" style="font:12px sans-serif">'
     return "\n".join([head, *parts, "</svg>\n"])
