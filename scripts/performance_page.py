@@ -16,7 +16,7 @@ def main() -> None:
     results = json.loads(parser.parse_args().json.read_bytes())
     kind, page = "gpu" if "card" in results else "cpu", DOCS / "performance.md"
     section = re.compile(f"(?<=<!-- {kind} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(section.sub(lambda _: table(results) + "\n", page.read_text()))
+    page.write_text(section.sub(lambda _: table(results) + "\n", page.read_text(), count=1))
     if kind == "gpu":
         (DOCS / "performance.svg").write_text(chart(results))
 

@@ -4,6 +4,7 @@ Names are imported on first use, so that the command line and `tvm_vision.refere
 """
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,23 +12,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_SUBMODULES = (
-    "api",
-    "cli",
-    "compiler",
-    "ops",
-    "options",
-    "public",
-    "pytorch",
-    "reference",
-    "relax",
-    "relay",
-    "results",
-    "runtime",
-    "schedules",
-    "selfcheck",
-    "tuning",
-)
+_SUBMODULES = [module.name for module in pkgutil.iter_modules(__path__)]
 
 
 def __getattr__(name: str) -> Any:
