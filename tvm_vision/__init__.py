@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_SUBMODULES = [module.name for module in pkgutil.iter_modules(__path__)]
+_SUBMODULES = [module.name for module in pkgutil.iter_modules(__path__)]  # noqa: F405
 
 
 def __getattr__(name: str) -> Any:
