@@ -15,8 +15,9 @@ import numpy as np
 
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.pytorch import Function
+from tvm_vision.runtime import driver
 from tvm_vision.runtime.dltensor import describe
-from tvm_vision.runtime.places import TorchPlace, place_of
+from tvm_vision.runtime.places import TorchPlace, dtype_name, place_of
 
 from .call import operator_for
 from .graph import GraphArray, GraphPlace, map_leaves
@@ -115,7 +116,7 @@ class _Trace(GraphPlace):
         slots = self._slots
         if self._constants:
             stream = self.place.stream()
-            slots = self._upload(stream) if self.place.is_capturing(stream) else self._uploaded(stream)
+            slots = self._upload(stream) if driver.is_capturing(stream) else self._uploaded(stream)
         values = tensors + slots[self._inputs :]
         for step in self._steps:
             step(values)
@@ -124,7 +125,7 @@ class _Trace(GraphPlace):
     def wrap(self, value: Any) -> Any:
         if type(value) is not sys.modules["torch"].Tensor:
             return value
-        return GraphArray(self, next(self._numbers), tuple(value.shape), str(value.dtype).removeprefix("torch."))
+        return GraphArray(self, next(self._numbers), tuple(value.shape), dtype_name(value.dtype))
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
         operator = operator_for(self.place.target, variant.operator, arguments, variant.options)

@@ -16,6 +16,7 @@ from tvm_vision.api.graph import GraphArray, GraphPlace, first_leaf, graph_opera
 from tvm_vision.compiler.lower import lower
 from tvm_vision.compiler.targets import Cpu
 from tvm_vision.compiler.variant import Variant
+from tvm_vision.runtime.places import dtype_name
 from tvm_vision.runtime.signature import Signature
 
 from .packing import SCHEMA, Packed, unpack
@@ -48,7 +49,7 @@ class _ShapePlace(GraphPlace):
         if not isinstance(value, torch.Tensor):
             return value
         shape = tuple(map(int, value.shape) if self._is_static else value.shape)
-        return GraphArray(self, value, shape, str(value.dtype).removeprefix("torch."))
+        return GraphArray(self, value, shape, dtype_name(value.dtype))
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
         signature, names = _signature(variant), {"min": torch.sym_min, "max": torch.sym_max}
@@ -87,7 +88,7 @@ def _run(name: str, *packed: Any) -> list[torch.Tensor]:
 
 def _describe(name: str, *packed: Any) -> list[torch.Tensor]:
     """The values in NumPy arguments are not known yet, and no shape depends on them."""
-    arguments, options = unpack(packed, lambda t: np.ones([*map(int, t.shape)], str(t.dtype).removeprefix("torch.")))
+    arguments, options = unpack(packed, lambda t: np.ones([*map(int, t.shape)], dtype_name(t.dtype)))
     function, device = getattr(public, name), first_leaf([*arguments, *options.values()]).device
     try:
         return _listed(_ShapePlace(device, is_static=False).trace(function, arguments, options))

@@ -40,14 +40,14 @@ class Place(ABC):
         """An argument in a form that kernels can read, copied only if it has to be, and the name of its type."""
         if (found := place_of(array, name)) is not self:
             raise ValueError(f"{name}: expected {self}, like the first argument, got {found}")
-        return self._compact(name, array), _dtype_name(array.dtype)
+        return self._compact(name, array), dtype_name(array.dtype)
 
     def constant(self, values: Any) -> Array:
         """A compact NumPy array, brought here without waiting for the GPU. It must not be written to."""
         if self.gpu is None:
             return self.from_numpy(values)
-        data, dtype, stream = values.tobytes(), _dtype_name(values.dtype), self.stream()
-        if self.is_capturing(stream):
+        data, dtype, stream = values.tobytes(), dtype_name(values.dtype), self.stream()
+        if driver.is_capturing(stream):
             return self._upload(_recorded.setdefault(data, data), values.shape, dtype, stream)
         upload = self._cached_upload if len(data) <= _CACHED_CONSTANT_BYTES else self._upload
         return upload(data, values.shape, dtype, stream)
@@ -59,7 +59,7 @@ class Place(ABC):
     def stand_in(self, value: Any) -> Any:
         """For an array with no elements, a description of it: libraries give those strides that TVM refuses."""
         if 0 in getattr(value, "shape", ()):
-            return describe(0, value.shape, _dtype_name(value.dtype), self.gpu)
+            return describe(0, value.shape, dtype_name(value.dtype), self.gpu)
         return value
 
     def launch(self, function: Callable[..., None], arguments: Sequence[Any]) -> None:
@@ -67,9 +67,6 @@ class Place(ABC):
 
     def stream(self) -> int:
         return 0
-
-    def is_capturing(self, stream: int) -> bool:
-        return driver.is_capturing(stream)
 
     def reshape(self, array: Array, shape: Shape) -> Array:
         return array.reshape(shape)
@@ -136,7 +133,7 @@ class NumPyPlace(Place):
         return self._numpy.require(array, array.dtype.newbyteorder("="), "CAE")
 
     def _export(self, array: Array) -> Any:
-        if _dtype_name(array.dtype) == "bfloat16":
+        if dtype_name(array.dtype) == "bfloat16":
             return describe(array.ctypes.data, array.shape, "bfloat16", None)
         # Only the versioned protocol can export a read-only array.
         return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
@@ -317,5 +314,5 @@ _places: dict[tuple[Any, Any], Place] = {}
 
 
 @functools.cache
-def _dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
