@@ -1,5 +1,7 @@
 """Repeated calls on GPU tensors skip their checks. Without a GPU, CPU tensors stand in for them."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -29,10 +31,11 @@ def move(monkeypatch):
 
 
 @pytest.mark.parametrize("operator", REPLAYED)
-def test_a_second_call_checks_nothing_and_reads_its_own_data(move, monkeypatch, operator):
+def test_a_third_call_checks_nothing_and_reads_its_own_data(move, monkeypatch, operator):
     (first, options, tolerance), (second, _, _) = (SAMPLES[operator](np.random.default_rng(seed)) for seed in (0, 1))
     function = getattr(tv, operator)
     expected = [function(*arguments, **options) for arguments in (first, second)]
+    function(*map_arrays(move, second), **options)
     found = [function(*map_arrays(move, first), **options)]
     monkeypatch.setattr(checks, "tensor", None)
     found.append(function(*map_arrays(move, second), **options))
@@ -41,44 +44,63 @@ def test_a_second_call_checks_nothing_and_reads_its_own_data(move, monkeypatch, 
 
 
 def test_hog_detect_replays_its_way_to_the_hits(move, monkeypatch):
-    for seed in (0, 1):
+    for seed in range(3):
+        if seed == 2:
+            monkeypatch.setattr(checks, "tensor", None)
         arguments, options, tolerance = SAMPLES["hog_detect"](np.random.default_rng(seed))
         found = tv.hog_detect(*map_arrays(move, arguments), **options)
         assert len(found[0])
         assert_same(map_arrays(to_numpy, found), tv.reference.hog_detect(*arguments, **options), tolerance)
-        monkeypatch.setattr(checks, "tensor", None)
 
 
 def test_constants_that_change_in_place_are_seen(move, rng):
     head, listed = yolo_head(rng, 1, 3, 4, 5, 3), [list(pair) for pair in YOLO_ANCHORS[0]]
     for anchors in (listed, np.float32(listed)):
-        for width in (5, 7, 5):
+        for width in (5, 5, 7, 5):
             anchors[0][0] = width
             assert_same(to_numpy(tv.region(move(head), anchors)), tv.reference.region(head, anchors), 1e-5)
 
 
 def test_a_threshold_in_a_tensor_is_read_every_time(move, rng):
     boxes, values = clustered_boxes(rng, 300), scores(rng, 300)
-    for iou in (0.25, 0.75):
+    for iou in (0.25, 0.25, 0.75):
         found = tv.nms(move(boxes), move(values), move(np.array(iou)))
         assert found.tolist() == tv.reference.nms(boxes, values, iou).tolist()
 
 
 def test_keywords_in_any_order(move, rng):
     x = scores(rng, 4, 4)
-    for options in ({"k": 1, "axis": 0}, {"axis": 1, "k": 0}, {"axis": 1, "k": 2}):
+    for options in ({"k": 1, "axis": 0}, {"axis": 1, "k": 0}, {"axis": 1, "k": 2}) * 2:
         assert_same(map_arrays(to_numpy, tv.topk(move(x), **options)), tv.reference.topk(x, **options))
 
 
 def test_what_was_refused_is_still_refused_after_a_good_call(move, rng):
     x = move(scores(rng, 3, 9))
-    tv.topk(x, 3)
+    tv.topk(x, 3), tv.topk(x, 3)
+    with pytest.raises(TypeError, match="unexpected keyword"):
+        tv.topk(x, 3, **{"'); raise SystemExit #": 1})
     with pytest.raises(TypeError, match="k: expected an integer"):
         tv.topk(x, 3.0)
 
 
 def test_awkward_tensors_after_a_clean_one(move, rng):
     x = move(scores(rng, 9, 9))
-    tv.argsort(x)
-    for awkward in (x.T, torch._neg_view(x), x.clone().requires_grad_(), torch.nn.Parameter(x)):
+    for awkward in (x.T, torch._neg_view(x), x.clone().requires_grad_(), torch.nn.Parameter(x), x.double(), x[:8]):
+        tv.argsort(x), tv.argsort(x)
         assert torch.equal(tv.argsort(awkward), awkward.argsort(stable=True))
+
+
+def test_calls_that_take_turns_are_all_replayed(move, monkeypatch, rng):
+    calls = [(move(scores(rng, 2, length)), k) for length in (11, 12) for k in (1, 2)]
+    for turn in range(3):
+        if turn == 2:
+            monkeypatch.setattr(checks, "tensor", None)
+        for x, k in calls:
+            assert torch.equal(tv.topk(x, k)[0], x.topk(k).values)
+
+
+def test_no_tensor_is_kept_alive(move, rng):
+    x = move(scores(rng, 5, 13))
+    references = [weakref.ref(x), *(weakref.ref(tv.argsort(x)) for _ in range(3))]
+    del x
+    assert [reference() for reference in references] == [None] * 4

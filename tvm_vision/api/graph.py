@@ -69,9 +69,9 @@ class GraphPlace(ABC):
     def to_numpy(self, array: GraphArray) -> np.ndarray:
         raise TypeError("this function does part of its work on the host, so it cannot be in a graph")
 
-    @abstractmethod
     def wrap(self, value: Any) -> Any:
-        """A `GraphArray` for one of the graph's tensors. Anything else stays as it is."""
+        """For `trace`, a `GraphArray` for one of the graph's tensors. Anything else stays as it is."""
+        return value
 
     @abstractmethod
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:

@@ -1,13 +1,12 @@
 """Repeated calls on PyTorch's GPU tensors, without the checks that they have already passed.
 
-The kernels often take less time than checking the arguments does. So a call is traced once into a few steps that only
-allocate and launch, and later calls with the same shapes, types and options replay those steps.
+The kernels often take less time than checking the arguments does. So a call is traced once into a function that only
+allocates and launches, if its arguments have the same shapes, types and options, and otherwise returns None.
 """
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import attrs
@@ -20,12 +19,13 @@ from tvm_vision.runtime.dltensor import describe
 from tvm_vision.runtime.places import TorchPlace, dtype_name, place_of
 
 from .call import operator_for
-from .graph import GraphArray, GraphPlace, map_leaves
+from .graph import GraphArray, GraphPlace, first_leaf
+from .listing import Listing
 
-Step = Callable[[list[Any]], None]
-"""Reads and fills the slots of a call's list of values, which starts with its tensors."""
+Replay = Callable[[Sequence[Any], dict[str, Any]], Any]
 
-_REMEMBERED_CALLS = 1024
+_REMEMBERED_SHAPES = 1024
+_CALLS_OF_A_SHAPE = 16
 _LARGEST_CONSTANT_BYTES = 1 << 16
 _UNUSED_ADDRESS = 256
 _PLAIN = {bool, int, float, str, type(None), np.float32, np.float64, np.int32, np.int64}
@@ -38,7 +38,7 @@ class _Unsuited(Exception):
 def replayed(function: Function) -> Function:
     """For a public function that can be part of a graph. Under `torch.compile` it becomes one node."""
     name = function.__name__
-    traces: dict[Any, _Trace] = {}
+    memory = _Memory(function)
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -48,143 +48,156 @@ def replayed(function: Function) -> Function:
             from tvm_vision.pytorch.operators import emit
 
             return emit(function, name, arguments, options)
-        tensors: list[Any] = []
-        try:
-            key = _describe((*arguments, *options.values()), tensors), *options
-            if (trace := traces.get(key)) is None:
-                trace = _Trace(function, arguments, options, tensors)
-                if len(traces) >= _REMEMBERED_CALLS:
-                    traces.clear()
-                traces[key] = trace
-            if trace.place.is_current():
-                return trace.replay(tensors)
-        except _Unsuited:
-            pass
-        return function(*arguments, **options)
+        if (result := memory.latest(arguments, options)) is None:
+            result = memory.search(arguments, options)
+        return function(*arguments, **options) if result is None else result
 
     # PyTorch counts recompilations by code object, so each function needs its own.
     call.__code__ = call.__code__.replace(co_name=name)  # type: ignore[attr-defined]
     return cast(Function, call)
 
 
-def _describe(values: Iterable[Any], tensors: list[Any]) -> tuple[Any, ...]:
-    """All that the checks could tell of some values. The tensors among them are added to the list."""
-    key: list[Any] = []
-    tensor_type = sys.modules["torch"].Tensor
-    for value in values:
-        kind = type(value)
-        if kind in _PLAIN:
-            key += kind, value
-        elif kind is tensor_type and value.is_contiguous() and not value.data_ptr() % value.itemsize:
-            key += value.shape, value.dtype, value.get_device(), value.is_neg()
-            tensors.append(value)
-        elif kind is tuple or kind is list:
-            key.append(_describe(value, tensors))
-        elif kind is np.ndarray and tensors and value.nbytes <= _LARGEST_CONSTANT_BYTES:
-            key += value.shape, value.dtype, value.tobytes()
-        elif attrs.has(kind) and kind.__hash__ not in (None, object.__hash__):
-            key.append(value)
-        else:
-            raise _Unsuited
-    return tuple(key)
+class _Memory:
+    """A function's replays, by the shape of the first tensor. A shape that comes only once is not worth a trace."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.latest: Replay = lambda arguments, options: None
+        self._function = function
+        self._by_shape: dict[Any, tuple[Replay, ...]] = {}
+
+    def search(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """The result, or None if the call has to go the ordinary way."""
+        first = first_leaf((*arguments, *options.values()))
+        if type(first) is not sys.modules["torch"].Tensor:
+            return None
+        if (known := self._by_shape.get(first.shape)) is None:
+            if len(self._by_shape) >= _REMEMBERED_SHAPES:
+                self._by_shape.clear()
+            self._by_shape[first.shape] = ()
+            return None
+        for replay in known:
+            if (result := replay(arguments, options)) is not None:
+                self.latest = replay
+                return result
+        try:
+            replay = _Trace(first).record(self._function, arguments, options)
+        except (_Unsuited, TypeError, ValueError):
+            return None
+        self.latest, self._by_shape[first.shape] = replay, (replay, *known)[:_CALLS_OF_A_SHAPE]
+        return replay(arguments, options)
 
 
 class _Trace(GraphPlace):
-    """One call, as steps. The value of each of its arrays is the number of a slot."""
+    """One call, as a listing. The value of each of its arrays is the name of a variable."""
 
     noun = "a PyTorch tensor"
 
-    def __init__(self, function: Any, arguments: Sequence[Any], options: dict[str, Any], tensors: list[Any]) -> None:
-        self._steps: list[Step] = []
-        self._slots: list[Any] = [None] * len(tensors)
-        self._constants: dict[int, np.ndarray] = {}
-        self._inputs, self._numbers = len(tensors), iter(range(len(tensors)))
-        try:
-            place = place_of(tensors[0] if tensors else None, "")
-            if place.is_host or any(place_of(tensor, "") is not place or tensor.is_neg() for tensor in tensors):
-                raise _Unsuited
-            self.place = cast(TorchPlace, place)
-            arguments, values = map_leaves(self.wrap, (arguments, tuple(options.values())))
-            result = function(*arguments, **dict(zip(options, values, strict=True)))
-        except (TypeError, ValueError):
-            raise _Unsuited from None
-        parts = result if isinstance(result, tuple) else (result,)
-        self._result, self._build = itemgetter(*(part.value for part in parts)), getattr(result, "_make", None)
-        self._uploaded = functools.lru_cache(maxsize=8)(self._upload)
+    def __init__(self, first: Any) -> None:
+        self._place = place = cast(TorchPlace, place_of(first, ""))
+        if not place.is_current():
+            raise _Unsuited
+        self._listing = Listing("arguments", "options")
+        self._tensors: dict[str, Any] = {}
+        self._constants: dict[str, np.ndarray] = {}
+        self._allocators: dict[str, str] = {}
 
-    def replay(self, tensors: list[Any]) -> Any:
-        slots = self._slots
+    def record(self, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Replay:
+        listing, bind = self._listing, self._listing.bind
+        listing.conditions.append(f"len(options) == {len(options)}")
+        listing.conditions += [f"{bind(name)} in options" for name in options]
+        arguments = self._admit("arguments", arguments)
+        result = function(*arguments, **{k: self._admit(f"options[{bind(k)}]", v) for k, v in options.items()})
+        are_alike = bind(self._place.likeness(list(self._tensors.values())))
+        listing.conditions += [f"{are_alike}({', '.join(self._tensors)})", f"{bind(self._place)}.is_current()"]
+        listing.conditions += [f"not {x}.data_ptr() % {tensor.itemsize}" for x, tensor in self._tensors.items()]
         if self._constants:
-            stream = self.place.stream()
-            slots = self._upload(stream) if driver.is_capturing(stream) else self._uploaded(stream)
-        values = tensors + slots[self._inputs :]
-        for step in self._steps:
-            step(values)
-        return self._build(self._result(values)) if self._build else self._result(values)
+            uploader = bind(_uploader(self._place, list(self._constants.values())))
+            listing.body.insert(0, f"[{', '.join(self._constants)}] = {uploader}()")
+        if isinstance(result, tuple):
+            parts = "".join(f"{part.value}, " for part in result)
+            listing.body.append(f"return tuple.__new__({bind(type(result))}, ({parts}))")
+        else:
+            listing.body.append(f"return {result.value}")
+        return listing.function()
 
-    def wrap(self, value: Any) -> Any:
-        if type(value) is not sys.modules["torch"].Tensor:
-            return value
-        return GraphArray(self, next(self._numbers), tuple(value.shape), dtype_name(value.dtype))
+    def _admit(self, formula: str, value: Any) -> Any:
+        """Requires of later calls all that the checks could tell of a value. Its tensors become `GraphArray`s."""
+        kind, x = type(value), self._listing.variable()
+        bind, require = self._listing.bind, self._listing.conditions.append
+        require(f"type({x} := {formula}) is {bind(kind)}")
+        if kind in _PLAIN or (attrs.has(kind) and kind.__hash__ not in (None, object.__hash__)):
+            require(f"({x} is {(same := bind(value))} or {x} == {same})")
+        elif kind is tuple or kind is list:
+            require(f"len({x}) == {len(value)}")
+            return kind([self._admit(f"{x}[{i}]", item) for i, item in enumerate(value)])
+        elif kind is np.ndarray and value.nbytes <= _LARGEST_CONSTANT_BYTES:
+            require(f"{x}.shape == {bind(value.shape)} and {x}.dtype == {bind(value.dtype)}")
+            require(f"{x}.tobytes() == {bind(value.tobytes())}")
+        elif kind is sys.modules["torch"].Tensor and self._is_plain(value):
+            self._tensors[x] = value
+            return GraphArray(self, x, tuple(value.shape), dtype_name(value.dtype))
+        else:
+            raise _Unsuited
+        return value
+
+    def _is_plain(self, tensor: Any) -> bool:
+        is_here = place_of(tensor, "") is self._place
+        return is_here and tensor.is_contiguous() and not tensor.is_neg() and not tensor.data_ptr() % tensor.itemsize
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
-        operator = operator_for(self.place.target, variant.operator, arguments, variant.options)
-        plan, function = operator.plan(arguments), operator.function
-        if plan.has_empty_array:
+        operator, bind = (
+            operator_for(self._place.target, variant.operator, arguments, variant.options),
+            self._listing.bind,
+        )
+        if (plan := operator.plan(arguments)).has_empty_array:
             raise _Unsuited
-        given = [argument.value if isinstance(argument, GraphArray) else self._slot(argument) for argument in arguments]
-        made = [self._array(*kind) for kind in (*plan.results, plan.scratch)]
-        read = itemgetter(*given, *(array.value for array in made))
-        self._makers = makers = {array.value: self.place.allocator(array.shape, array.dtype) for array in made}
+        results = [self._allocate(*kind) for kind in plan.results]
+        names = [value.value if isinstance(value, GraphArray) else bind(value) for value in (*arguments, *results)]
         if plan.scratch[0] == (1,):
             # No part of it is in use, so any address will do.
-            del makers[made[-1].value]
-            self._slots[made[-1].value] = describe(_UNUSED_ADDRESS, *plan.scratch, self.place.gpu)
-
-        def launch(values: list[Any]) -> None:
-            for slot, make in makers.items():
-                values[slot] = make()
-            function(*read(values))
-
-        self._steps.append(launch)
-        return made[:-1]
+            names.append(bind(describe(_UNUSED_ADDRESS, *plan.scratch, self._place.gpu)))
+        else:
+            names.append(self._allocate(*plan.scratch).value)
+        self._listing.body.append(f"{bind(operator.function)}({', '.join(names)})")
+        return results
 
     def constant(self, values: np.ndarray) -> GraphArray:
-        array = self._array(values.shape, values.dtype.name)
-        self._constants[array.value] = values.copy()
-        return array
+        name = self._listing.variable()
+        self._constants[name] = values.copy()
+        return GraphArray(self, name, values.shape, dtype_name(values.dtype))
 
     def reshape(self, array: GraphArray, shape: Sequence[Any]) -> GraphArray:
         if array.value in self._constants:
             return self.constant(self._constants[array.value].reshape(shape))
-        result = self._array(shape, array.dtype)
-        source, target, sizes = array.value, result.value, result.shape
+        view = self._listing.assign(f"{array.value}.view({self._listing.bind(tuple(shape))})")
+        return GraphArray(self, view, tuple(shape), array.dtype)
 
-        def view(values: list[Any]) -> None:
-            values[target] = values[source].view(sizes)
-
-        self._steps.append(view)
-        return result
-
-    def number(self, array: GraphArray) -> None:
+    def number(self, array: GraphArray) -> str:
         """The last launch writes it straight to the host, which saves a copy."""
-        self._makers[array.value] = self.place.mailbox
+        self._listing.values[self._allocators[array.value]] = self._place.mailbox
+        return self._listing.assign(f"{self._listing.bind(self._place.read_mailbox)}()")
 
-    def leading(self, array: GraphArray, count: None) -> GraphArray:
-        def cut(values: list[Any]) -> None:
-            values[array.value].resize_((self.place.read_mailbox(), *array.shape[2:]))
-
-        self._steps.append(cut)
+    def leading(self, array: GraphArray, count: str) -> GraphArray:
+        self._listing.body.append(f"{array.value}.resize_(({count}, *{self._listing.bind(array.shape[2:])}))")
         return array
 
-    def _slot(self, value: Any) -> int:
-        self._slots.append(value)
-        return len(self._slots) - 1
+    def _allocate(self, shape: tuple[int, ...], dtype: str) -> GraphArray:
+        allocator = self._listing.bind(self._place.allocator(shape, dtype))
+        name = self._listing.assign(f"{allocator}()")
+        self._allocators[name] = allocator
+        return GraphArray(self, name, shape, dtype)
 
-    def _array(self, shape: Sequence[int], dtype: str) -> GraphArray:
-        return GraphArray(self, self._slot(None), tuple(shape), dtype)
 
-    def _upload(self, stream: int) -> list[Any]:
-        """The slots, with constants that are ready in the order of the current stream."""
-        constants = self._constants
-        return [self.place.constant(constants[i]) if i in constants else v for i, v in enumerate(self._slots)]
+def _uploader(place: TorchPlace, constants: list[np.ndarray]) -> Callable[[], list[Any]]:
+    """A function that returns the constants, ready in the order of the current stream."""
+
+    def upload(stream: int) -> list[Any]:
+        return [place.constant(values) for values in constants]
+
+    uploaded = functools.lru_cache(maxsize=8)(upload)
+
+    def ready() -> list[Any]:
+        stream = place.stream()
+        return upload(stream) if driver.is_capturing(stream) else uploaded(stream)
+
+    return ready

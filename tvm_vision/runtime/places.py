@@ -167,6 +167,12 @@ class TorchPlace(Place):
         allocate = getattr(self._torch._C._dynamo.guards, f"_empty_strided_{self._device.type}")
         return functools.partial(allocate, shape, strides, getattr(self._torch, dtype))
 
+    def likeness(self, tensors: Sequence[Array]) -> Callable[..., bool]:
+        """That compiler's test of whether others have these tensors' devices, types, sizes, strides and flags."""
+        return self._torch._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+
     def mailbox(self) -> Any:
         """As a kernel's int32[1] result, a number in host memory that belongs to this thread."""
         if not hasattr(self._local, "number"):
