@@ -7,7 +7,20 @@ import pytest
 import tvm_vision as tv
 from tests.pictures import noise
 
-SHAPES = [(1, 1), (24, 24), (64, 31), (5, 32), (1, 65), (65, 1), (255, 257), (9, 513), (17, 1025), (800, 170)]
+SHAPES = [
+    (1, 1),
+    (24, 24),
+    (64, 31),
+    (5, 32),
+    (1, 65),
+    (65, 1),
+    (255, 257),
+    (9, 513),
+    (17, 1025),
+    (800, 170),
+    (1160, 40),
+    (7, 1537),
+]
 
 
 @pytest.mark.parametrize(("height", "width"), SHAPES)

@@ -115,7 +115,7 @@ def test_shipped_logs_name_real_settings(path):
 
 
 @pytest.mark.parametrize("end", [0, -1], ids=["first", "last"])
-@pytest.mark.parametrize("operator", ["proposal", "multiclass_nms"])
+@pytest.mark.parametrize("operator", ["proposal", "multiclass_nms", "integral_image", "haar_features"])
 def test_candidates_give_the_right_result(emulate, monkeypatch, operator, end):
     schedule, settings = Cuda("sm_90").schedule(), {}
     lower(Variant(operator), schedule)

@@ -5,6 +5,7 @@ Each warp then takes features in turn, with its lanes along the samples. Tables 
 global memory.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, ClassVar
 
@@ -16,12 +17,13 @@ from tvm_vision.ops.haar import CORNERS, HaarFeatures
 
 from .. import ir
 from ..haar import Term, Terms, runs_of
-from .threads import WARP, Block, each, kernel, shuffle
+from .threads import WARP, Block, each, kernel, shuffle, stream_out
 
 if TYPE_CHECKING:
     from . import CudaSchedule
 
-_CELL_BITS = 16
+_CELL_BITS = 12
+"""Enough for a table that fits shared memory. With its factor, a term then takes half a word."""
 
 
 @attrs.frozen
@@ -29,8 +31,8 @@ class HaarConfig:
     samples: tuple[int, ...] = (4, 2, 1)
     """For each lane. The first that fits shared memory is used."""
     warps: int = 32
-    blocks: int = 396
-    """At most. Neighbouring ones take the same features on neighbouring runs, so that their stores land together."""
+    blocks: int = 132
+    """In one wave. Neighbouring ones take the same features on neighbouring runs, so that their stores land together."""
     alignment: int = 8
     """Each row's run starts at a multiple of this many values, so that no two blocks write parts of one sector."""
 
@@ -64,12 +66,21 @@ def _pitch(each_lane: int, config: HaarConfig) -> int:
     return each_lane * WARP + config.alignment - 1
 
 
+def _sharers(runs: Expr, wave: int) -> Expr:
+    """How many blocks share a run's features. Each has to copy the run, so as few as will mostly fill their waves."""
+    runs = ir.host_let(runs)
+    sharers = 4 * wave // runs
+    for blocks in (3 * wave, 2 * wave, wave):
+        sharers = select(blocks % runs <= blocks // 5, blocks // runs, sharers)
+    return ir.host_let(sharers)
+
+
 def _staged(
     request: HaarFeatures, terms: Terms, values: ir.Array, each_lane: int, room: int, config: HaarConfig
 ) -> None:
     (features, samples), pitch, slack = request.shape, _pitch(each_lane, config), config.alignment - 1
     runs = tirx.ceildiv(samples + slack, each_lane * WARP)
-    groups = tirx.max(tirx.min(config.blocks // runs, features // config.warps), 1)
+    groups = tirx.max(tirx.min(_sharers(runs, config.blocks), features // config.warps), 1)
     with kernel(runs * groups, config.warps * WARP) as block:
         tile, runs = block.shared("tile", room * pitch, "uint32"), ir.let(runs)
         first = ir.let(block.index % runs * each_lane * WARP - slack)
@@ -88,19 +99,23 @@ def _staged(
             for i in ir.unroll(each_lane):
                 sample = first + own + i * WARP
                 with ir.when(tirx.all(sample >= 0, sample < samples)):
-                    values[feature, sample] = request.value(totals[i], sample)
+                    stream_out(values[feature, sample], request.value(totals[i], sample))
 
 
 def _transpose(request: HaarFeatures, block: Block, tile: ir.Array, first: Expr, pitch: int) -> None:
-    loads = -(-pitch // block.warps)
-    entries = ir.local("entries", loads, "uint32")
-    for cell in ir.loop(block.lane, request.cells, WARP):
-        for i in ir.unroll(loads):
-            sample = tirx.min(tirx.max(first + i * block.warps + block.warp, 0), request.shape[1] - 1)
-            entries[i] = request.entry(sample, cell)
-        for i in ir.unroll(loads):
-            with ir.when(i * block.warps + block.warp < pitch):
-                tile[cell * pitch + i * block.warps + block.warp] = entries[i]
+    """No stores are under way meanwhile, so a thread has many loads in flight."""
+    loads, cells = -(-pitch // block.warps), 4
+    entries = ir.local("entries", (cells, loads), "uint32")
+    for base in ir.loop(block.lane, request.cells, WARP * cells):
+        for k in ir.unroll(cells):
+            for i in ir.unroll(loads):
+                sample = tirx.min(tirx.max(first + i * block.warps + block.warp, 0), request.shape[1] - 1)
+                entries[k, i] = request.entry(sample, tirx.min(base + k * WARP, request.cells - 1))
+        for k in ir.unroll(cells):
+            for i in ir.unroll(loads):
+                cell, sample = base + k * WARP, i * block.warps + block.warp
+                with ir.when(tirx.all(cell < request.cells, sample < pitch)):
+                    tile[cell * pitch + sample] = entries[k, i]
 
 
 def _fetched(
@@ -110,18 +125,23 @@ def _fetched(
 
     A load would wait behind the stores, so each lane fetches one feature ahead of time and hands its terms round.
     """
-    words = ir.local("words", CORNERS, "int32")
+    words = ir.local("words", CORNERS // 2, "int32")
+
+    def packed(feature: Expr, i: Expr) -> Expr:
+        term = terms.read(feature, i)
+        return term.factor * (1 << _CELL_BITS) | term.cell
+
+    def unpacked(word: Expr) -> Term:
+        """From the high half."""
+        return Term(ir.let((word >> 16 & (1 << _CELL_BITS) - 1) * pitch), ir.let(word >> 16 + _CELL_BITS))
+
     for first in ir.loop(start, stop, WARP):
-        for i in ir.unroll(CORNERS):
-            term = terms.read(tirx.min(first + block.lane, stop - 1), i)
-            words[i] = (term.factor * (1 << _CELL_BITS)) | (term.cell * pitch)
+        own = ir.let(tirx.min(first + block.lane, stop - 1))
+        for i in ir.unroll(CORNERS // 2):
+            words[i] = packed(own, 2 * i + 1) * (1 << 16) | packed(own, 2 * i) & 0xFFFF
         for lane in ir.loop(tirx.min(stop - first, WARP)):
-
-            def read(i: int) -> Term:
-                word = shuffle(words[i], lane)
-                return Term(ir.let(word & ((1 << _CELL_BITS) - 1)), ir.let(word >> _CELL_BITS))
-
-            yield ir.let(first + lane), read
+            pair = functools.cache(lambda i: shuffle(words[i], lane))
+            yield ir.let(first + lane), lambda i: unpacked(pair(i // 2) << 16 * (1 - i % 2))
 
 
 def _unstaged(request: HaarFeatures, terms: Terms, values: ir.Array, transposed: ir.Array) -> None:

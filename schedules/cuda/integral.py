@@ -15,22 +15,22 @@ from tvm_vision.ops.expr import Expr, cast, dtype_of, select
 from tvm_vision.ops.integral import Integral, TiltedIntegral
 
 from .. import ir
-from .threads import WARP, Block, each, kernel, shuffle, sync_warp, warp_scan
+from .columns import sum_columns
+from .threads import WARP, Block, each, kernel, shuffle, stream_out, sync_warp, warp_scan
 
 if TYPE_CHECKING:
     from . import CudaSchedule
 
-_SEGMENTS = 32
 _RESIDENT_WARPS = 40
 
 
 @attrs.frozen
 class IntegralConfig:
-    band: int = 4
+    band: int = 6
     """Rows, and warps of a block."""
-    columns: int = 16
-    """For each lane of a band's block: a multiple of `band`, and at most 32."""
-    bands_in_flight: int = 6
+    columns: int = 24
+    """For each lane of a band's block. It is best a multiple of `band`."""
+    bands_in_flight: int = 12
     small_side: int = 64
     many_pictures: int = 2048
     small_rows: int = 8
@@ -39,9 +39,9 @@ class IntegralConfig:
     tilted_rows: int = 16
 
     candidates: ClassVar = {
-        "band": (4, 8),
-        "columns": (8, 16, 32),
-        "bands_in_flight": (2, 3, 6, 9),
+        "band": (4, 6, 8),
+        "columns": (8, 16, 24, 32),
+        "bands_in_flight": (2, 3, 6, 9, 12),
         "small_rows": (4, 8, 16),
         "small_warps": (2, 4, 8),
     }
@@ -54,13 +54,12 @@ def integral(request: Integral, schedule: "CudaSchedule") -> te.Tensor:
     )
     with ir.Program("integral") as program:
         table = program.array("table", request.shape, request.dtype)
-        above = _ColumnSums(program, request, select(is_small, 0, batch), config)
         with ir.cases() as case:
             with case(is_small):
                 _by_warps(request, table, config)
             with case():
-                above.fill()
-                _by_bands(request, table, above, config.band, config.columns)
+                _sum_columns(request, table, config)
+                _by_bands(request, table, config.band, config.columns)
     return table.tensor
 
 
@@ -109,65 +108,31 @@ def _by_warps(request: Integral, table: ir.Array, config: IntegralConfig) -> Non
                 sync_warp()  # The tile is read, and its sums are there for the strip to the right.
 
 
-class _ColumnSums:
-    """The sum of each column above each band. The bands of a strip of columns are shared out in segments."""
+def _sum_columns(request: Integral, table: ir.Array, config: IntegralConfig) -> None:
+    """Leaves the sum of each column above a band in the band's first row of the table."""
 
-    def __init__(self, program: ir.Program, request: Integral, batch: Expr, config: IntegralConfig) -> None:
-        _, height, width = request.terms.shape
-        self._request, self._config, self.bands = request, config, tirx.ceildiv(height, config.band)
-        self._per_segment = tirx.ceildiv(self.bands, _SEGMENTS * config.bands_in_flight) * config.bands_in_flight
-        dtype = dtype_of(request.terms)
-        self._within = program.array("within_segment", (batch, self.bands, width), dtype)
-        self._before = program.array("before_segment", (batch, tirx.min(self.bands, _SEGMENTS), width), dtype)
+    def put(b: Expr, top: Expr, x: Expr, total: Expr) -> None:
+        table[b, top + 1, x + 1] = total
 
-    def reader(self, b: Expr, band: Expr) -> Callable[[Expr], Expr]:
-        segment = ir.let(band // ir.let(self._per_segment))
-        return lambda x: self._before[b, segment, x] + self._within[b, band, x]
-
-    def fill(self) -> None:
-        request, rows, together = self._request, self._config.band, self._config.bands_in_flight
-        batch, height, width = request.terms.shape
-        with kernel(batch * tirx.ceildiv(width, WARP), _SEGMENTS * WARP) as block:
-            totals = block.shared("totals", (_SEGMENTS, WARP), dtype_of(request.terms))
-            strips, bands, length = ir.let(tirx.ceildiv(width, WARP)), ir.let(self.bands), ir.let(self._per_segment)
-            b, x = ir.let(block.index // strips), ir.let(block.index % strips * WARP + block.lane)
-            running, start = ir.variable(request.zero), ir.let(block.warp * length)
-            for first in ir.loop(start, tirx.min(start + length, bands), together):
-                # What lies past the last row or column counts for no band, so it need not be 0.
-                values = _load(
-                    request,
-                    together * rows,
-                    lambda i: request.terms[b, tirx.min(first * rows + i, height - 1), tirx.min(x, width - 1)],
-                )
-                for band in ir.unroll(together):
-                    with ir.when(tirx.all(first + band < bands, x < width)):
-                        self._within[b, first + band, x] = running.value
-                    for i in ir.unroll(rows):
-                        running.value += values[band * rows + i]
-            totals[block.warp, block.lane] = running.value
-            block.sync()
-            with ir.when(start < bands, x < width):
-                running.value = request.zero
-                for segment in ir.loop(block.warp):
-                    running.value += totals[segment, block.lane]
-                self._before[b, block.warp, x] = running.value
+    terms, sizes = request.terms, {"band": config.band, "bands_in_flight": config.bands_in_flight}
+    sum_columns(terms.shape, dtype_of(terms), terms, put, **sizes)
 
 
-def _by_bands(request: Integral, table: ir.Array, above: _ColumnSums, rows: int, columns: int) -> None:
+def _by_bands(request: Integral, table: ir.Array, rows: int, columns: int) -> None:
     """A thread sums down its columns, and then a warp along its row, where each lane has `columns` in a run."""
     (batch, height, width), dtype, span = request.terms.shape, dtype_of(request.terms), columns * WARP
-    with kernel(batch * above.bands, rows * WARP) as block:
-        # A gap after every 32 keeps the lanes' runs on different banks.
-        tile, each_thread = block.shared("tile", (rows, span + columns), dtype), span // block.threads
-        bands = ir.let(above.bands)
+    with kernel(batch * tirx.ceildiv(height, rows), rows * WARP) as block:
+        each_thread = -(-span // block.threads)
+        tile = block.shared("tile", (rows, _padded(each_thread * block.threads)), dtype)
+        bands = ir.let(tirx.ceildiv(height, rows))
         b, band = ir.let(block.index // bands), ir.let(block.index % bands)
-        top, column_sum, carry = ir.let(band * rows), above.reader(b, band), ir.variable(request.zero)
+        top, carry = ir.let(band * rows), ir.variable(request.zero)
         loaded, y = ir.local("loaded", (each_thread, rows + 1), dtype), ir.let(top + block.warp + 1)
 
         def fetch(left: Expr) -> None:
             for k in ir.unroll(each_thread):
                 x = ir.let(tirx.min(left + k * block.threads + block.thread, width - 1))
-                loaded[k, 0] = column_sum(x)
+                loaded[k, 0] = table[b, top + 1, x + 1]
                 for i in ir.unroll(rows):
                     loaded[k, i + 1] = request.terms[b, tirx.min(top + i, height - 1), x]
 
@@ -185,29 +150,36 @@ def _by_bands(request: Integral, table: ir.Array, above: _ColumnSums, rows: int,
             block.sync()
             with ir.when(left + span < width):
                 fetch(left + span)
-            own, total = ir.let(block.lane * columns + block.lane * columns // WARP), ir.variable(request.zero)
+            own, total = ir.let(block.lane * columns), ir.variable(request.zero)
             sums = ir.local("sums", columns, dtype)
             for i in ir.unroll(columns):
-                total.value += tile[block.warp, own + i]
+                total.value += tile[block.warp, _padded(own + i)]
                 sums[i] = total.value
             through = warp_scan(block, total.value)
             before = ir.let(carry.value + select(block.lane > 0, shuffle(through, block.lane + WARP - 1), 0))
             carry.value += shuffle(through, WARP - 1)
             for i in ir.unroll(columns):
-                tile[block.warp, own + i] = before + sums[i]
+                tile[block.warp, _padded(own + i)] = before + sums[i]
             sync_warp()
-            _store_row(table, (b, y, left + 1), lambda i: tile[block.warp, i * (WARP + 1) + block.lane], block, columns)
+            _store_row(block, table, (b, y, left + 1), lambda i: tile[block.warp, _padded(i)], columns)
             block.sync()
 
 
+def _padded(column: Expr) -> Expr:
+    """A gap after every 32 spreads the lanes' runs over the banks."""
+    return column + column // WARP
+
+
 def _store_row(
-    table: ir.Array, start: tuple[Expr, ...], read: Callable[[Expr], Expr], block: Block, count: int
+    block: Block, table: ir.Array, start: tuple[Expr, ...], read: Callable[[Expr], Expr], count: int
 ) -> None:
-    b, y, x = start
-    room = ir.let(select(y < table.shape[1], table.shape[2] - x - block.lane, 0))
-    for i in ir.unroll(count):
-        with ir.when(i * WARP < room):
-            table[b, y, x + i * WARP + block.lane] = read(i)
+    """Up to `count` values for each lane. The lanes are shifted so that each store lies within one cache line."""
+    (b, y, x), (_, rows, columns) = start, table.shape
+    room = ir.let(select(y < rows, tirx.min(columns - x, count * WARP), 0))
+    own = ir.let(block.lane - ((b * rows + y) * columns + x) % WARP)
+    for i in ir.unroll(count + 1):
+        with ir.when(tirx.all(own + i * WARP >= 0, own + i * WARP < room)):
+            stream_out(table[b, y, x + own + i * WARP], read(own + i * WARP))
 
 
 def tilted_integral(request: TiltedIntegral, schedule: "CudaSchedule") -> te.Tensor:

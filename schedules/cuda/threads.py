@@ -150,6 +150,11 @@ def atomic(operation: str, target: Expr, value: Expr) -> None:
     ir.do(tirx.call_extern(dtype, f"atomic{operation}", tirx.address_of(target), cast(value, dtype)))
 
 
+def stream_out(target: Expr, value: Expr) -> None:
+    """Stores to an element of a large result, which then leaves the cache before the inputs do."""
+    ir.do(tirx.call_extern("void", "__stcs", tirx.address_of(target), cast(value, dtype_of(target))))
+
+
 def bit(position: Expr) -> Expr:
     return cast(1, "uint32") << cast(position, "uint32")
 

@@ -69,6 +69,7 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return emula
 template <class T> T __shfl_up_sync(unsigned, T value, unsigned distance) {
   return emulator::from_lane(value, emulator::lane() - (emulator::lane() >= distance ? distance : 0));
 }
+template <class T> void __stcs(T* target, T value) { *target = value; }
 template <class T> T atomicAdd(T* target, T value) { T old = *target; *target = old + value; return old; }
 template <class T> T atomicOr(T* target, T value) { T old = *target; *target = old | value; return old; }
 
