@@ -26,7 +26,8 @@ class DetectionTable:
     def write(self, b: Expr, row: Expr, index: Expr, c: Expr) -> None:
         request = self._request
         label = c if request.labels is None else request.labels[b, index]
-        self._set(b, row, Box.at(request.boxes, b, index), request.scores[b, index, c], label, index)
+        score, *corners = map(ir.let, (request.scores[b, index, c], *Box.at(request.boxes, b, index)))
+        self._set(b, row, Box(*corners), score, label, index)
 
     def pad(self, b: Expr, row: Expr) -> None:
         self._set(b, row, Box(0, 0, 0, 0), 0, -1, -1)

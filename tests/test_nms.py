@@ -28,6 +28,7 @@ SMALL_CASES = {
     "empty boxes": ([[5, 5, 5, 5], [5, 5, 5, 5], A], [3, 2, 1], {"iou_threshold": 0}, [0, 1, 2]),
     "flipped boxes": ([[10, 10, 0, 0], [10, 10, 0, 0], A], [3, 2, 1], {"iou_threshold": 0}, [0, 1, 2]),
     "NaN and infinite boxes": ([[NAN, 0, 10, 10], [-INF, -INF, INF, INF], A, A], [4, 3, 2, 1], {}, [0, 1, 2]),
+    "areas that underflow to one value": ([[0, 0, 44e-24, 44e-24], [26e-24, 0, 70e-24, 44e-24]], [2, 1], {}, [0]),
     "a suppressed box suppresses nothing": ([A, [3, 0, 13, 10], [6, 0, 16, 10]], [3, 2, 1], {}, [0, 2]),
 }
 
@@ -76,6 +77,18 @@ def test_iou_is_rounded_exactly(once, rng):
         (iou,) = tv.reference.suppression.iou(pair[0], pair[1:], 0)
         assert len(once.nms(pair, falling(2), iou)) == 2
         assert len(once.nms(pair, falling(2), np.nextafter(iou, np.float32(0)))) == 1
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("iou", [1e-4, 0.003, 0.3, 0.5, 0.7, 0.9999])
+def test_pairs_that_barely_overlap_enough_at_every_scale(once, rng, iou, offset):
+    """Equal heights and a shift along x leave the least intersection for an IoU, so a careless shortcut shows."""
+    width, height = np.tile(10 ** rng.uniform(-24, 19, 150), (2, 2)) * rng.uniform(1, 9, (2, 300))
+    left = width * rng.choice([0, -0.5, 1e3, 1e6], 300)
+    shift = (width + offset) * (1 - iou) / (1 + iou) * (1 + rng.normal(0, 1, 300) * 10 ** rng.uniform(-8, -1, 300))
+    boxes = np.float32([[x, 0 * x, x + width, height] for x in (left, left + shift)]).transpose(2, 0, 1)
+    found = once.check("multiclass_nms", boxes, np.ones((300, 2, 1), "float32"), iou, offset=offset, max_output=2)
+    assert set(found.count) == {1, 2}
 
 
 @pytest.mark.parametrize("n", [0, 1, 31, 33, 127, 129, 255, 256, 257, 513, 1025, 4097])
@@ -138,6 +151,16 @@ def test_multiclass(on, rng, options):
     values[rng.random(values.shape) < 0.05] = NAN
     values[1, :50] = NAN
     on.check("multiclass_nms", boxes, values, 0.5, **options)
+
+
+@pytest.mark.parametrize("survivors", [255, 256, 257])
+def test_about_as_many_survivors_as_a_block_has_threads(on, rng, survivors):
+    values = np.zeros((2, 5, 300), "float32")
+    for image in values:
+        image.flat[rng.choice(image.size, survivors, replace=False)] = rng.integers(1, 9, survivors)
+    boxes = np.stack([chain(5)] * 2)
+    assert on.check("multiclass_nms", boxes, values, 0.9, score_threshold=0.5).count.tolist() == [survivors] * 2
+    on.check("multiclass_nms", boxes, values, 0.9, score_threshold=0.5, max_output=100)
 
 
 def test_more_classes_than_blocks(once, rng):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tvm import te, tirx
 
-from tvm_vision.ops.boxes import Box, Overlap
+from tvm_vision.ops.boxes import Box, touch
 from tvm_vision.ops.definition import Results
 from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of
 from tvm_vision.ops.keys import passes, precedes, score_key
@@ -28,7 +28,8 @@ class _Greedy:
         self._request, self.workers = request, Workers(lists)
         key_type = f"uint{bits_of(dtype_of(request.scores))}"
         self._arrays = SortedList.arrays(program, self.workers, request.boxes.shape[1], key_type)
-        self._kept = program.array("kept_boxes", (self.workers.count, 4, request.limit), dtype_of(request.boxes))
+        shape, dtype = (self.workers.count, 4, request.limit), dtype_of(request.boxes)
+        self._boxes, self._cores = (program.array(f"kept_{name}", shape, dtype) for name in ("boxes", "cores"))
 
     def candidates(self, worker: Expr, score_at: Callable[[Expr], Expr], first: Expr | None = None) -> SortedList:
         items = SortedList(self._arrays, worker)
@@ -53,27 +54,32 @@ class _Greedy:
         with ir.repeat(rank.value < count, kept.value < request.limit):
             index = ir.let(items.index(rank.value))
             box = Box(*map(ir.let, Box.at(request.boxes, b, index)))
-            with ir.when(self._survives(worker, box, kept.value, request.overlap, lambda i: competes(i, index))):
-                for corner, value in enumerate(box):
-                    self._kept[worker, corner, kept.value] = value
+            core = request.overlap.core(box, ir.let)
+            with ir.when(self._survives(worker, box, core, kept.value, lambda i: competes(i, index))):
+                for corner in range(4):
+                    self._boxes[worker, corner, kept.value] = box[corner]
+                    self._cores[worker, corner, kept.value] = core[corner]
                 keep(kept.value, rank.value)
                 kept.value += 1
             rank.value += 1
         return ir.let(kept.value)
 
-    def _survives(self, worker: Expr, box: Box, kept: Expr, overlap: Overlap, competes: Callable[[Expr], Expr]) -> Expr:
-        def other(i: Expr) -> Box:
-            return Box(*(self._kept[worker, corner, i] for corner in range(4)))
+    def _survives(self, worker: Expr, box: Box, core: Box, kept: Expr, competes: Callable[[Expr], Expr]) -> Expr:
+        def other(array: ir.Array, i: Expr) -> Box:
+            return Box(*(ir.let(array[worker, corner, i]) for corner in range(4)))
 
         start, is_beaten = ir.variable(0), ir.variable(False)
         with ir.repeat(start.value < kept, tirx.Not(is_beaten.value)):
             stop, touching = ir.let(tirx.min(start.value + _BATCH, kept)), ir.variable(0)
             # This loop has no branch in it, so LLVM vectorises it. Few batches need the second.
             for i in ir.loop(start.value, stop):
-                touching.value |= cast(overlap.touch(box, other(i)), "int32")
+                touching.value |= cast(touch(core, other(self._cores, i)), "int32")
             with ir.when(touching.value != 0):
                 for i in ir.loop(start.value, stop):
-                    with ir.when(overlap.touch(box, other(i)), competes(i), overlap.exceeds(box, other(i))):
+                    with (
+                        ir.when(touch(core, other(self._cores, i)), competes(i)),
+                        ir.when(self._request.overlap.exceeds(box, other(self._boxes, i))),
+                    ):
                         is_beaten.value = True
             start.value = stop
         return tirx.Not(is_beaten.value)

@@ -1,15 +1,14 @@
 """The CUDA schedule."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import attrs
-import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import s_tir, tirx
 
 from tvm_vision.ops.cascade import CascadeHits
 from tvm_vision.ops.definition import Tabulate
-from tvm_vision.ops.expr import Expr, dtype_of
+from tvm_vision.ops.expr import Expr
 from tvm_vision.ops.grouping import Group
 from tvm_vision.ops.haar import HaarFeatures
 from tvm_vision.ops.hog import Descriptors, Hits, Scores
@@ -24,11 +23,11 @@ from tvm_vision.ops.suppression import MergeClasses, Suppress, SuppressClasses
 from ..base import TargetSchedule
 from ..grouping import group
 from ..tables import tabulate
-from . import cascade, classes, haar, hog, hog_blocks, integral, pyramid, region, sort, stumps, suppress, threads
+from . import cascade, classes, haar, hog, hog_blocks, integral, merge, pyramid, region, sort, stumps, suppress, threads
+from .rewrites import rewrite
 
 _THREADS = 256
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "sm_110": 227}
-_ROUNDED = {"float32": "__f{}_rn", "float64": "__d{}_rn"}
 
 
 @attrs.frozen
@@ -50,7 +49,7 @@ class CudaSchedule(TargetSchedule):
         Sort: sort.sort,
         Suppress: suppress.suppress,
         SuppressClasses: classes.suppress_classes,
-        MergeClasses: classes.merge_classes,
+        MergeClasses: merge.merge_classes,
         Region: region.region,
         Tabulate: tabulate,
     }
@@ -69,37 +68,4 @@ class CudaSchedule(TargetSchedule):
         schedule.bind(inner, "threadIdx.x")
 
     def finish(self, body: tirx.Stmt) -> tirx.Stmt:
-        rules = [(tirx.Mul, _rounded("mul")), (tirx.Div, _rounded("div")), (ir.Call, _math), (tirx.For, _unless_empty)]
-        return tvm_ffi.structural_map(body, rules)
-
-
-def _rounded(operation: str) -> Any:
-    """nvcc never fuses or approximates these intrinsics, not even under the fast math that stock TVM asks for."""
-
-    def rewrite(node: Expr) -> Expr:
-        dtype = dtype_of(node)
-        return (
-            tirx.call_pure_extern(dtype, _ROUNDED[dtype].format(operation), node.a, node.b)
-            if dtype in _ROUNDED
-            else node
-        )
-
-    return rewrite
-
-
-def _math(call: ir.Call) -> Expr:
-    name, dtype = call.op.name, dtype_of(call)
-    if name == "tirx.sqrt":
-        return tirx.call_pure_extern(dtype, _ROUNDED[dtype].format("sqrt"), *call.args)
-    if name == "tirx.fma":
-        return tirx.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", *call.args)
-    if name == "tirx.sigmoid" and dtype == "float32":
-        denominator = tirx.call_pure_extern(dtype, "__expf", -call.args[0]) + 1
-        return tirx.call_pure_extern(dtype, "__fdividef", tirx.const(1, dtype), denominator)
-    return call
-
-
-def _unless_empty(loop: tirx.For) -> tirx.Stmt:
-    """TVM launches one block where a grid has none."""
-    is_grid = loop.thread_binding is not None and loop.thread_binding.thread_tag == "blockIdx.x"
-    return tirx.IfThenElse(loop.extent > 0, loop, None) if is_grid else loop
+        return rewrite(body)

@@ -1,7 +1,7 @@
-"""Suppression in every class of every image, in three launches whatever the number of candidates.
+"""Suppression in every class of every image, in two launches whatever the number of candidates.
 
 The first marks the scores that pass. The second gives each class a block, which gathers its candidates, sorts them
-and suppresses until it has enough. The third ranks each survivor among those of the other classes.
+and suppresses until it has enough.
 """
 
 from typing import TYPE_CHECKING, ClassVar
@@ -10,17 +10,16 @@ import attrs
 from tvm import tirx
 
 from tvm_vision.ops.boxes import Box
-from tvm_vision.ops.definition import Results
 from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, select
-from tvm_vision.ops.keys import passes, precedes, score_key
-from tvm_vision.ops.suppression import MergeClasses, SuppressClasses, Survivors
+from tvm_vision.ops.keys import passes, score_key
+from tvm_vision.ops.suppression import SuppressClasses, Survivors
 
 from .. import ir
-from ..tables import DetectionTable
-from .overlap import BoxTile, held, settle
-from .radix import DIGIT_BITS, DIGITS, Reader, Scatter, Tile, TileShape, count_digits, digit_of
-from .ranks import LaneSums, count_leading
-from .threads import WARP, Block, BlockScan, ballot, bits_below, count_bits, has_bit, kernel, pop_bit, sync_warp
+from .overlap import BoxTile, Contender, settle
+from .radix import DIGIT_BITS, DIGITS, Reader, Tile, TileShape, count_digits, digit_of
+from .ranks import count_before
+from .scatter import Scatter, Source
+from .threads import WARP, Block, ballot, bits_below, count_bits, has_bit, kernel, pop_bit, sync_warp
 
 if TYPE_CHECKING:
     from . import CudaSchedule
@@ -28,12 +27,12 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class ClassesConfig:
-    marked_classes: int = 8
+    marked_classes: int = 16
     """How many classes a warp tests, for its 32 boxes."""
     tile: TileShape = TileShape(256, 4)
     blocks: int = 1056
     """At most so many classes are in hand at once, which bounds the scratch memory."""
-    merge_threads: int = 512
+    merge_threads: int = 256
     merge_blocks: int = 4
     """For each class."""
     merge_ways: int = 2
@@ -60,7 +59,7 @@ def suppress_classes(request: SuppressClasses, schedule: "CudaSchedule") -> Surv
             program.array(*a) for a in (("keys", (blocks, 2, n), key_type), ("indices", (blocks, 2, n), "int32"))
         )
         _mark(request, marks, config)
-        with kernel(blocks, config.tile.threads, resident=1280 // config.tile.threads) as block:
+        with kernel(blocks, config.tile.threads, resident=1024 // config.tile.threads) as block:
             candidates, greedy = _Candidates(block, config.tile, keys, indices), _Greedy(block, request)
             for segment in ir.loop(block.index, batch * classes, blocks):
                 b, c = ir.let(segment // classes), ir.let(segment % classes)
@@ -77,7 +76,7 @@ def _mark(request: SuppressClasses, marks: ir.Array, config: ClassesConfig) -> N
     batch, n, classes = request.scores.shape
     words, width = marks.shape[2], config.marked_classes
     parts = tirx.ceildiv(classes, width)
-    with kernel(tirx.ceildiv(batch * parts * words, 4), 4 * WARP) as block:
+    with kernel(tirx.ceildiv(batch * parts * words, 4), 4 * WARP, resident=8) as block:
         job, batch, n, classes, parts, words = map(
             ir.let, (block.index * block.warps + block.warp, batch, n, classes, parts, words)
         )
@@ -87,12 +86,15 @@ def _mark(request: SuppressClasses, marks: ir.Array, config: ClassesConfig) -> N
             may_pass = True if request.ceiling is None else passes(ir.let(request.ceiling[b, box]), request.threshold)
             scores, own = ir.local("scores", width, dtype_of(request.scores)), ir.variable(0, "uint32")
             is_live = ir.let(tirx.all(word * WARP + block.lane < n, may_pass))
-            with ir.when(ballot(is_live) != 0):
+            live = ballot(is_live)
+            with ir.when(live != 0):
+                for i in ir.unroll(width):
+                    scores[i] = 0
                 with ir.when(is_live):
                     for i in ir.unroll(width):
                         scores[i] = request.scores[b, box, tirx.min(first + i, classes - 1)]
                 for i in ir.unroll(width):
-                    votes = ballot(tirx.all(is_live, passes(scores[i], request.threshold)))
+                    votes = ballot(passes(scores[i], request.threshold)) & live
                     own.value = select(block.lane == i, votes, own.value)
             with ir.when(block.lane < width, first + block.lane < classes):
                 marks[b, first + block.lane, word] = own.value
@@ -104,7 +106,8 @@ class _Candidates:
     def __init__(self, block: Block, shape: TileShape, keys: ir.Array, indices: ir.Array) -> None:
         self._block, self._keys, self._indices = block, keys, indices
         self._tile = Tile(block, shape.items, keys.dtype)
-        self._scatter = Scatter(self._tile)
+        self._scatter = Scatter(self._tile.ranks, self._tile.keys)
+        self._histogram = block.shared("histogram", DIGITS, "int32")
 
     def __getitem__(self, rank: Expr) -> tuple[Expr, Expr]:
         """A key and its box, after `sort`."""
@@ -138,6 +141,12 @@ class _Candidates:
                 with case():
                     keys[own, 0, i] = key
         with ir.cases() as case:
+            with case(count <= block.threads):
+                block.sync()
+                with ir.when(block.thread < count):
+                    key, rank = ir.let(tile.keys[block.thread]), count_before(tile.keys, count, block.thread)
+                    keys[own, 0, rank], indices[own, 0, rank] = key, tags[block.thread]
+                block.sync()
             with case(count <= tile.size):
                 tile.sort(count)
                 for rank in block.share(count):
@@ -148,21 +157,24 @@ class _Candidates:
                     self._pass(count, step % 2, step * DIGIT_BITS)
 
     def _pass(self, count: Expr, side: Expr, shift: Expr) -> None:
-        block, tile, offsets = self._block, self._tile, self._scatter.offsets
+        block, tile, histogram = self._block, self._tile, self._histogram
         keys, indices, own = self._keys, self._indices, self._block.index
-        count_digits(block, offsets, 0, count, lambda i: digit_of(keys[own, side, i], shift))
-        lower, _ = tile.scan(tirx.if_then_else(block.thread < DIGITS, offsets[block.thread], 0))
-        with ir.when(block.thread < DIGITS):
-            offsets[block.thread] = lower
-
-        def load(base: Expr, size: Expr) -> None:
-            tile.fill(tile.keys, size, lambda i: keys[own, side, base + i])
-            tile.fill(self._scatter.tags, size, lambda i: indices[own, side, base + i])
+        count_digits(block, histogram, 0, count, lambda i: digit_of(keys[own, side, i], shift))
+        first = ir.variable(tile.scan(tirx.if_then_else(block.thread < DIGITS, histogram[block.thread], 0))[0])
 
         def put(position: Expr, key: Expr, index: Expr) -> None:
             keys[own, 1 - side, position], indices[own, 1 - side, position] = key, index
 
-        self._scatter(0, count, shift, load, put)
+        for base in ir.loop(0, count, tile.size):
+
+            def source(array: ir.Array) -> Source:
+                return lambda use: use(lambda i: array[own, side, base + i])
+
+            size = ir.let(tirx.min(count - base, tile.size))
+            self._scatter(size, shift, source(keys), source(indices), lambda: first.value, put)
+            with ir.when(block.thread < DIGITS):
+                first.value += self._scatter.size_of(block.thread)
+            block.sync()
 
 
 class _Greedy:
@@ -179,11 +191,11 @@ class _Greedy:
         done, kept = ir.variable(0), ir.variable(0)
         with ir.repeat(done.value < count, kept.value < request.limit):
             key, index = candidates[tirx.min(done.value + block.thread, count - 1)]
-            box = held(Box.at(request.boxes, b, index))
+            box = Contender.read(request.overlap, Box.at(request.boxes, b, index))
             is_open = ir.variable(done.value + block.thread < count)
             for base in ir.loop(0, kept.value, block.threads):
                 earlier = ir.let(indices[b, c, tirx.min(base + block.thread, kept.value - 1)])
-                tile.put(Box.at(request.boxes, b, earlier))
+                tile.put(Contender.read(request.overlap, Box.at(request.boxes, b, earlier)))
                 block.sync()
                 with ir.when(is_open.value):
                     is_open.value = tirx.Not(tile.suppresses(box, ir.let(tirx.min(kept.value - base, block.threads))))
@@ -210,44 +222,3 @@ class _Greedy:
                 block.sync()
             done.value += block.threads
         return ir.let(tirx.min(kept.value, request.limit))
-
-
-def merge_classes(request: MergeClasses, schedule: "CudaSchedule") -> Results:
-    """A block ranks 32 survivors of one class, and its warps share the other classes. One more pads the image."""
-    config = schedule.config(ClassesConfig)
-    (keys, indices, counts), (batch, _, classes) = request.survivors, request.scores.shape
-    jobs = classes * config.merge_blocks + 1
-    with ir.Program("merge_classes") as program:
-        table = DetectionTable(program, request)
-        with kernel(batch * jobs, config.merge_threads, resident=2048 // config.merge_threads) as block:
-            add_up, scan = LaneSums(block), BlockScan(block)
-            b, job = ir.let(block.index % batch), ir.let(block.index // batch)
-            with ir.when(job == 0):
-                part = ir.variable(0)
-                for c in block.share(classes):
-                    part.value += counts[b, c]
-                count = tirx.min(scan(part.value)[1], request.limit)
-                for row in block.share(count, request.limit):
-                    table.pad(b, row)
-                with ir.when(block.thread == 0):
-                    table.count[b] = count
-            with ir.when(job > 0):
-                c = ir.let((job - 1) % classes)
-                count, base = ir.let(counts[b, c]), ir.variable((job - 1) // classes * WARP)
-                with ir.repeat(base.value < count):
-                    slot = ir.let(tirx.min(base.value + block.lane, count - 1))
-                    key, index, before = ir.let(keys[b, c, slot]), ir.let(indices[b, c, slot]), ir.variable(0)
-                    for other in ir.loop(block.warp, classes, block.warps):
-                        # The same box with the same score comes first in the lower class.
-                        bound = ir.let(index + cast(other < c, "int32"))
-                        before.value += count_leading(
-                            counts[b, other],
-                            lambda i: precedes(keys[b, other, i], indices[b, other, i], key, bound),
-                            config.merge_ways,
-                        )
-                    rank = add_up(before.value, everywhere=True)
-                    with ir.when(block.warp == 0, base.value + block.lane < count, rank < request.limit):
-                        table.write(b, rank, index, c)
-                    is_past_limit = ballot(rank >= request.limit) != 0
-                    base.value = select(is_past_limit, count, base.value + config.merge_blocks * WARP)
-    return table.results()

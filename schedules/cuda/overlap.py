@@ -1,12 +1,27 @@
 """The steps of greedy suppression that a warp takes, with a box in each lane."""
 
+from typing import NamedTuple
+
 from tvm import tirx
 
-from tvm_vision.ops.boxes import Box, Overlap
+from tvm_vision.ops.boxes import Box, Overlap, touch
 from tvm_vision.ops.expr import Expr, cast, select
 
 from .. import ir
 from .threads import WARP, Block, ballot, bit, has_bit, pop_bit
+
+
+class Contender(NamedTuple):
+    """A box in registers."""
+
+    box: Box
+    core: Box
+    group: Expr
+
+    @classmethod
+    def read(cls, overlap: Overlap, box: Box, group: Expr = None) -> "Contender":
+        box, group = held(box), None if group is None else ir.let(group)
+        return cls(box, overlap.core(box, ir.let), group)
 
 
 class BoxTile:
@@ -14,42 +29,40 @@ class BoxTile:
 
     def __init__(self, block: Block, size: int, overlap: Overlap, dtype: str, group_type: str | None = None) -> None:
         self._block, self._overlap = block, overlap
-        self._boxes = block.shared("boxes", (size, 4), dtype)
+        self._boxes, self._cores = (block.shared(name, (size, 4), dtype) for name in ("boxes", "cores"))
         self._groups = block.shared("groups", size, group_type) if group_type else None
 
-    def put(self, box: Box, group: Expr = None) -> None:
-        for corner, value in enumerate(box):
-            self._boxes[self._block.thread, corner] = value
+    def put(self, own: Contender) -> None:
+        for array, box in ((self._boxes, own.box), (self._cores, own.core)):
+            for corner, value in enumerate(box):
+                array[self._block.thread, corner] = value
         if self._groups:
-            self._groups[self._block.thread] = group
+            self._groups[self._block.thread] = own.group
 
-    def suppressors(self, box: Box, word: Expr, among: Expr, group: Expr = None, all_of_them: bool = True) -> Expr:
-        """A bit for each of the tile's `word`-th 32 boxes that is `among` those asked about and suppresses `box`.
+    def suppressors(self, own: Contender, word: Expr, among: Expr, all_of_them: bool = True) -> Expr:
+        """A bit for each of the tile's `word`-th 32 boxes that is `among` those asked about and suppresses `own`.
 
         All 32 get the cheap test without a branch. The few that pass it get the exact one.
         """
         touching, found = ir.variable(0, "uint32"), ir.variable(0, "uint32")
         for i in ir.unroll(WARP):
-            touches = self._overlap.touch(box, self._box(word * WARP + i))
-            touching.value |= select(touches, bit(i), 0)
+            touching.value |= select(touch(own.core, held(Box.at(self._cores, word * WARP + i))), bit(i), 0)
         touching.value &= among
         with ir.repeat(touching.value != 0, True if all_of_them else found.value == 0):
             i = pop_bit(touching)
-            with ir.when(self._groups[word * WARP + i] == group if self._groups else True):
-                found.value |= select(self._overlap.exceeds(box, self._box(word * WARP + i)), bit(i), 0)
+            with ir.when(self._groups[word * WARP + i] == own.group if self._groups else True):
+                other = held(Box.at(self._boxes, word * WARP + i))
+                found.value |= select(self._overlap.exceeds(own.box, other), bit(i), 0)
         return ir.let(found.value)
 
-    def suppresses(self, box: Box, count: Expr, group: Expr = None, part: Expr = 0, parts: int = 1) -> Expr:
-        """Whether any of the tile's first `count` boxes suppresses `box`. Threads may each take a part of the words."""
+    def suppresses(self, own: Contender, count: Expr, part: Expr = 0, parts: int = 1) -> Expr:
+        """Whether any of the tile's first `count` boxes suppresses `own`. Threads may each take a part of the words."""
         found, start = ir.variable(0, "uint32"), ir.variable(part * WARP)
         with ir.repeat(start.value < count, found.value == 0):
             among = first_bits(count - start.value)
-            found.value = self.suppressors(box, ir.let(start.value // WARP), among, group, all_of_them=False)
+            found.value = self.suppressors(own, ir.let(start.value // WARP), among, all_of_them=False)
             start.value += parts * WARP
         return ir.let(found.value != 0)
-
-    def _box(self, slot: Expr) -> Box:
-        return held(Box.at(self._boxes, slot))
 
 
 def held(box: Box) -> Box:

@@ -1,91 +1,104 @@
-"""Radix sort of long rows: a counting and a scattering launch for each digit, least significant first."""
+"""Radix sort of long rows, least significant digit first, in three launches for each.
+
+The first counts the digits of each tile, the second sums the counts down the tiles, and the third moves the items. No
+block waits for another, and those that run together have neighbouring tiles, whose stores fill whole cache lines.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 from tvm import tirx
 
 from tvm_vision.ops.expr import Expr, select
 
 from .. import ir
-from .radix import DIGIT_BITS, DIGITS, Scatter, Tile, count_digits, digit_of
-from .rows import Rows, SortConfig
-from .threads import kernel
+from .columns import sum_columns
+from .radix import DIGIT_BITS, DIGITS, DigitRanks, Reader, TileShape, count_digits, digit_of
+from .rows import Rows
+from .scatter import Scatter, Source
+from .threads import Block, kernel
+
+_COUNT_THREADS = 512
 
 
-def sort_by_passes(program: ir.Program, rows: Rows, config: SortConfig, is_used: Expr) -> None:
-    """A block has a span of the row. It finds its place from the others' counts, so no block waits for another."""
-    shape = config.span_tile
-    passes, tiles = rows.key_bits // DIGIT_BITS, tirx.ceildiv(rows.length, shape.size)
-    span = tirx.max(tirx.ceildiv(tiles, tirx.max(config.blocks // tirx.max(rows.count, 1), 1)), 1) * shape.size
-    spans, used_rows = tirx.ceildiv(rows.length, span), select(is_used, rows.count, 0)
-    counts = program.array("digit_counts", (used_rows, spans, DIGITS), "int32")
-    keys, indices = (
-        [program.array(f"{name}{side}", (used_rows, rows.length), dtype) for side in range(2)]
-        for name, dtype in (("pass_keys", rows.key_type), ("pass_indices", "int32"))
-    )
+def sort_by_passes(program: ir.Program, rows: Rows, shape: TileShape, is_used: Expr) -> None:
+    passes = _Passes(program, rows, shape, select(is_used, rows.count, 0))
+    for step in ir.host_loop(passes.steps):
+        passes.count(step)
+        passes.add_up()
+        passes.scatter(step)
 
-    rows, span, spans = rows.pinned(), ir.host_let(span), ir.host_let(spans)
 
-    def read(step: Expr, row: Expr, use: Callable[[Callable[[Expr], Expr], Callable[[Expr], Expr]], None]) -> None:
-        """Calls `use(key_at, index_at)` with the source of this pass."""
-        with ir.cases() as case:
-            with case(step == 0):
-                use(lambda i: rows.key(row, i), lambda i: i)
-            for side in range(min(passes - 1, 2)):
-                with case(step % 2 != side):
-                    use(lambda i: keys[side][row, i], lambda i: indices[side][row, i])
+class _Passes:
+    def __init__(self, program: ir.Program, rows: Rows, shape: TileShape, used_rows: Expr) -> None:
+        tiles = tirx.ceildiv(rows.length, shape.size)
+        self._counts = program.array("digit_counts", (used_rows, tiles, DIGITS), "int32")
+        self._earlier = program.array("in_earlier_tiles", (used_rows, tiles + 1, DIGITS), "int32")
+        self._keys, self._indices = (
+            [program.array(f"{name}{side}", (used_rows, rows.length), dtype) for side in range(2)]
+            for name, dtype in (("pass_keys", rows.key_type), ("pass_indices", "int32"))
+        )
+        self._rows, self._shape, self._tiles = rows.pinned(), shape, ir.host_let(tiles)
+        self.steps = rows.key_bits // DIGIT_BITS
+        self._sides = range(min(self.steps - 1, 2))
 
-    for step in ir.host_loop(passes):
-        with kernel(rows.count * spans, shape.threads) as block:
+    def count(self, step: Expr) -> None:
+        with kernel(self._rows.count * self._tiles, _COUNT_THREADS) as block:
             histogram, shift = block.shared("histogram", DIGITS, "int32"), ir.let(step * DIGIT_BITS)
-            row, own = ir.let(block.index // spans), ir.let(block.index % spans)
-            start, stop = own * span, own * span + tirx.min(span, rows.length - own * span)
-            read(
-                step,
-                row,
-                lambda key_at, _: count_digits(block, histogram, start, stop, lambda i: digit_of(key_at(i), shift)),
-            )
+            row, tile, start, count = self._own_tile(block)
+            keys = self._source(step, row, start, partial(self._rows.key, row), self._keys)
+            keys(lambda key_at: count_digits(block, histogram, 0, count, lambda i: digit_of(key_at(i), shift)))
             for digit in block.share(DIGITS):
-                counts[row, own, digit] = histogram[digit]
+                self._counts[row, tile, digit] = histogram[digit]
 
-        with kernel(rows.count * spans, shape.threads) as block:
-            tile = Tile(block, shape.items, rows.key_type)
-            scatter, shift = Scatter(tile), ir.let(step * DIGIT_BITS)
-            row, own = ir.let(block.index // spans), ir.let(block.index % spans)
-            _find_offsets(scatter, spans, own, lambda other, digit: counts[row, other, digit])
+    def add_up(self) -> None:
+        def read(row: Expr, tile: Expr, digit: Expr) -> Expr:
+            return self._counts[row, tirx.min(tile, self._tiles - 1), digit]
 
-            def load(base: Expr, count: Expr) -> None:
-                def use(key_at: Callable[[Expr], Expr], index_at: Callable[[Expr], Expr]) -> None:
-                    tile.fill(tile.keys, count, lambda i: key_at(base + i))
-                    tile.fill(scatter.tags, count, lambda i: index_at(base + i))
+        def put(row: Expr, tile: Expr, digit: Expr, total: Expr) -> None:
+            self._earlier[row, tile, digit] = total
 
-                read(step, row, use)
+        sum_columns((self._rows.count, self._tiles + 1, DIGITS), "int32", read, put, band=1, bands_in_flight=24)
+
+    def scatter(self, step: Expr) -> None:
+        rows, shape = self._rows, self._shape
+        with kernel(rows.count * self._tiles, shape.threads, resident=1024 // shape.threads) as block:
+            ranks = DigitRanks(block)
+            scatter = Scatter(ranks, block.shared("keys", shape.size, rows.key_type))
+            row, tile, start, count = self._own_tile(block)
+            earlier, total = (ir.let(self._earlier[row, end, block.thread % DIGITS]) for end in (tile, self._tiles))
+
+            def first_position() -> Expr:
+                """A tile's items go after all lower digits, and after the same digit in earlier tiles."""
+                return ranks.scan(select(block.thread < DIGITS, total, 0))[0] + earlier
 
             def put(position: Expr, key: Expr, index: Expr) -> None:
                 with ir.cases() as case:
-                    with case(step == passes - 1):
+                    with case(step == self.steps - 1):
                         rows.place(row, position, index)
-                    for side in range(min(passes - 1, 2)):
+                    for side in self._sides:
                         with case(step % 2 == side):
-                            keys[side][row, position], indices[side][row, position] = key, index
+                            self._keys[side][row, position], self._indices[side][row, position] = key, index
 
-            scatter(own * span, own * span + tirx.min(span, rows.length - own * span), shift, load, put)
+            keys = self._source(step, row, start, partial(rows.key, row), self._keys)
+            indices = self._source(step, row, start, lambda index: index, self._indices)
+            scatter(count, ir.let(step * DIGIT_BITS), keys, indices, first_position, put)
 
+    def _own_tile(self, block: Block) -> tuple[Expr, Expr, Expr, Expr]:
+        """Its row, number, first item and length."""
+        row, tile = ir.let(block.index // self._tiles), ir.let(block.index % self._tiles)
+        start = ir.let(tile * self._shape.size)
+        return row, tile, start, ir.let(tirx.min(self._rows.length - start, self._shape.size))
 
-def _find_offsets(scatter: Scatter, spans: Expr, own: Expr, count_at: Callable[[Expr, Expr], Expr]) -> None:
-    """A span's items go after all lower digits, and after the same digit in earlier spans."""
-    block, teams, batch = scatter.tile.block, scatter.tile.block.threads // DIGITS, 16
-    sums = block.shared("sums", (2, teams, DIGITS), "int32")
-    team, digit = block.thread // DIGITS, block.thread % DIGITS
-    earlier, total = ir.variable(0), ir.variable(0)
-    for base in ir.loop(team, spans, teams * batch):
-        for i in ir.unroll(batch):
-            other = base + i * teams
-            count = ir.let(count_at(tirx.min(other, spans - 1), digit))
-            earlier.value += select(other < own, count, 0)
-            total.value += select(other < spans, count, 0)
-    sums[0, team, digit], sums[1, team, digit] = earlier.value, total.value
-    block.sync()
-    lower, _ = scatter.tile.scan(select(team == 0, sum(sums[1, t, digit] for t in range(teams)), 0))
-    with ir.when(team == 0):
-        scatter.offsets[digit] = lower + sum(sums[0, t, digit] for t in range(teams))
+    def _source(self, step: Expr, row: Expr, start: Expr, given: Reader, sides: list[ir.Array]) -> Source:
+        """A tile of what the sort was `given`, or of what the last pass wrote."""
+
+        def choose(use: Callable[[Reader], None]) -> None:
+            with ir.cases() as case:
+                with case(step == 0):
+                    use(lambda i: given(start + i))
+                for side in self._sides:
+                    with case(step % 2 != side):
+                        use(lambda i: sides[side][row, start + i])
+
+        return choose

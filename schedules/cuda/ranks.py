@@ -4,10 +4,19 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_vision.ops.expr import Expr, select
+from tvm_vision.ops.expr import Expr, cast, select
+from tvm_vision.ops.keys import precedes
 
 from .. import ir
 from .threads import WARP, Block
+
+
+def count_before(keys: ir.Array, count: Expr, own: Expr) -> Expr:
+    """The place of item `own` in the stable order of the first `count` keys."""
+    key, before = ir.let(keys[own]), ir.variable(0)
+    for other in ir.loop(count):
+        before.value += cast(precedes(keys[other], other, key, own), "int32")
+    return ir.let(before.value)
 
 
 def count_leading(length: Expr, comes_first: Callable[[Expr], Expr], ways: int) -> Expr:

@@ -20,7 +20,9 @@ class SortConfig:
     span_tile: TileShape = TileShape(1024, 8)
     """For a block that has a span of a longer row."""
     blocks: int = 132
-    """How many blocks long rows are spread over, all together."""
+    """How many blocks the spans are spread over, all together."""
+    pass_tile: TileShape = TileShape(512, 16)
+    """For radix passes."""
     counted_items: int = 65536
     """Up to this many items, in at most 16 rows, are put into runs of `counted_run` by counting."""
     counted_run: int = 1024
@@ -38,6 +40,7 @@ class SortConfig:
         ),
         "span_tile": (TileShape(1024, 8), TileShape(512, 16), TileShape(512, 8)),
         "blocks": (132, 264),
+        "pass_tile": (TileShape(512, 16), TileShape(512, 8)),
         "counted_run": (512, 1024, 2048),
         "count_threads": (256, 512),
         "sorted_run": (2048, 4096),

@@ -77,7 +77,7 @@ def sort_rows(program: ir.Program, rows: Rows, schedule: "CudaSchedule", alone: 
                 _sort_in_block(pinned, tile)
         with case():
             may_be_used = tirx.all(rows.length > (tiles[-1].size if tiles else 0), tirx.Not(_is_sparse(rows, config)))
-            sort_by_passes(program, rows, config, may_be_used)
+            sort_by_passes(program, rows, config.pass_tile, may_be_used)
 
 
 def _is_sparse(rows: Rows, config: SortConfig) -> Expr:
@@ -89,11 +89,16 @@ def _is_sparse(rows: Rows, config: SortConfig) -> Expr:
 
 def _fitted(config: SortConfig, key_type: str, room: int) -> SortConfig:
     """The settings, with tiles that fit the shared memory."""
-    span_tile = config.span_tile
-    while span_tile.shared_bytes(key_type, tagged=True) + 8192 > room:
-        span_tile = attrs.evolve(span_tile, threads=span_tile.threads // 2)
+
+    def halved(tile: TileShape) -> TileShape:
+        while tile.shared_bytes(key_type, tagged=True) + 8192 > room:
+            tile = attrs.evolve(tile, threads=tile.threads // 2)
+        return tile
+
+    span_tile, pass_tile = halved(config.span_tile), halved(config.pass_tile)
     tiles = tuple(tile for tile in config.tiles if tile.shared_bytes(key_type) <= room)
-    return attrs.evolve(config, tiles=tiles, span_tile=span_tile, sorted_run=min(config.sorted_run, span_tile.size))
+    sorted_run = min(config.sorted_run, span_tile.size)
+    return attrs.evolve(config, tiles=tiles, span_tile=span_tile, pass_tile=pass_tile, sorted_run=sorted_run)
 
 
 def _rank_short(rows: Rows) -> None:

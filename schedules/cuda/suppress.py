@@ -18,7 +18,7 @@ from tvm_vision.ops.keys import passes, score_key
 from tvm_vision.ops.suppression import Suppress
 
 from .. import ir
-from .overlap import BoxTile, first_bits, held, settle
+from .overlap import BoxTile, Contender, first_bits, held, settle
 from .rows import Rows
 from .sort import sort_rows
 from .threads import WARP, BlockScan, atomic, ballot, bit, each, has_bit, kernel, pop_bit
@@ -136,15 +136,15 @@ class _Lists:
             rank, part = start + tirx.min(row, size - 1), block.thread // _TILE
             with ir.when(tirx.any(other <= own, other >= tiles)):
                 count, first = ir.let(self.count[b]), ir.let(self.order[b, start + own * _TILE])
-                box, group = self._read(b, rank)
+                box = self._read(b, rank)
                 with ir.when(count < self.limit, first >= 0), ir.cases() as case:
                     with case(other < tiles):
                         with ir.when(part == 0):
-                            tile.put(*self._read(b, start + tirx.min(other * _TILE + block.thread, size - 1)))
+                            tile.put(self._read(b, start + tirx.min(other * _TILE + block.thread, size - 1)))
                         block.sync()
                         found = ir.variable(0, "uint32")
                         for word in ir.loop(part, _WORDS, parts):
-                            rivals = tile.suppressors(box, word, first_bits(row - other * _TILE - word * WARP), group)
+                            rivals = tile.suppressors(box, word, first_bits(row - other * _TILE - word * WARP))
                             self.rivals[b, other, row, word] = rivals
                             found.value |= rivals
                         with ir.when(found.value != 0, row < size):
@@ -153,9 +153,9 @@ class _Lists:
                         for base in ir.loop((other - tiles) * _TILE, count, sharers * _TILE):
                             left = ir.let(tirx.min(count - base, _TILE))
                             with ir.when(block.thread < left):
-                                tile.put(*self._read(b, ir.let(self.kept[b, base + block.thread])))
+                                tile.put(self._read(b, ir.let(self.kept[b, base + block.thread])))
                             block.sync()
-                            with ir.when(tile.suppresses(box, left, group, part, parts)):
+                            with ir.when(tile.suppresses(box, left, part, parts)):
                                 self.is_beaten[b, rank] = 1
                             block.sync()
 
@@ -196,8 +196,9 @@ class _Lists:
     def _set_count(self, b: Expr, count: Expr) -> None:
         self.count[b], self.final_count[b] = count, count
 
-    def _read(self, b: Expr, rank: Expr) -> tuple[Box, Expr]:
-        return held(Box.at(self.boxes, b, rank)), ir.let(self.groups[b, rank]) if self.groups else None
+    def _read(self, b: Expr, rank: Expr) -> Contender:
+        group = self.groups[b, rank] if self.groups else None
+        return Contender.read(self.request.overlap, Box.at(self.boxes, b, rank), group)
 
 
 class _RivalWalk:

@@ -3,6 +3,7 @@
 On every target, each float `+`, `-`, `*`, `/` and `sqrt` is rounded once, as IEEE 754 says, and nothing is fused
 unless `tirx.op.fma` asks for it. Only `exp` and `sigmoid` are approximate. `//` and `%` take operands that are not
 negative. TVM turns `not (a < b)` into `a >= b`, so a comparison that may see NaN must never be negated.
+An `if_then_else` between two loads makes only one of them, but may work out both addresses.
 """
 
 from collections.abc import Mapping, Sequence

@@ -12,6 +12,8 @@ from .letterbox import Letterbox, Pair
 from .region import FIRST_CLASS, OBJECTNESS, centre, read_cell, softmax, softmax_terms
 from .suppression import Selection, detect
 
+_Choice = Callable[[Expr, Expr, Expr], Expr]
+
 
 class _Head(NamedTuple):
     x: te.Tensor
@@ -54,29 +56,35 @@ def yolo_detect(
     batch, n = heads[0].x.shape[0], sum(head.boxes for head in heads)
     channels = heads[0].x.shape[1] // anchor_counts[0]
 
-    def of_head(box: Expr, read: Callable[[_Head, Expr, Expr], Expr]) -> Expr:
-        """`read(head, cell, anchor)` for the head that a box belongs to."""
+    lengths = [head.boxes for head in heads]
 
-        def part(i: int, row: Expr) -> Expr:
-            return read(heads[i], row // anchor_counts[i], row % anchor_counts[i])
+    def of_head(box: Expr, value: Callable[[_Head], Expr], choose: _Choice = select) -> Expr:
+        """A value of the head that a box belongs to. One that is read from memory needs the lazy `if_then_else`."""
+        return _of_part(box, lengths, [value(head) for head in heads], choose)
 
-        return _concatenated(box, [head.boxes for head in heads], part)
+    def locate(box: Expr) -> tuple[Expr, Expr]:
+        """A box's cell and anchor."""
+        row = _within_part(box, lengths)
+        count = anchor_counts[0] if len(set(anchor_counts)) == 1 else of_head(box, lambda h: h.anchors.shape[0])
+        return row // count, row % count
 
     def logit(b: Expr, box: Expr, k: Expr) -> Expr:
-        return cast(of_head(box, lambda h, cell, a: read_cell(h.x, "NCHW", b, cell, a * channels + k)), wide)
+        cell, a = locate(box)
+        return cast(of_head(box, lambda h: read_cell(h.x, "NCHW", b, cell, a * channels + k), tirx.if_then_else), wide)
 
     logits = te.compute((batch, n, channels), logit, "logits")
     squash = (lambda value: value) if activated else tirx.sigmoid
 
     def along(b: Expr, box: Expr, axis: int) -> tuple[Expr, Expr]:
         """A box's centre and size on one axis, in input pixels."""
-        cell = of_head(box, lambda h, cell, _: (cell % h.grid.width, cell // h.grid.width)[axis])
-        stride = cast(placement.input_size[axis], wide) / cast(of_head(box, lambda h, *_: h.grid[axis]), wide)
-        anchor = cast(of_head(box, lambda h, _, a: h.anchors[a, axis]), wide)
+        (number, a), columns = locate(box), of_head(box, lambda h: h.grid.width)
+        cell = (number % columns, number // columns)[axis]
+        stride = cast(placement.input_size[axis], wide) / cast(of_head(box, lambda h: h.grid[axis]), wide)
+        anchor = cast(of_head(box, lambda h: h.anchors[a, axis], tirx.if_then_else), wide)
         offset, size = squash(logits[b, box, axis]), logits[b, box, 2 + axis]
         if decode == "v5":
             return centre(offset, cell, 2) * stride, squash(size) * squash(size) * 4 * anchor
-        return centre(offset, cell, of_head(box, lambda h, *_: h.scale_xy)) * stride, tirx.exp(size) * anchor
+        return centre(offset, cell, of_head(box, lambda h: h.scale_xy)) * stride, tirx.exp(size) * anchor
 
     def corner(b: Expr, box: Expr, k: Expr) -> Expr:
         (cx, width), (cy, height) = along(b, box, 0), along(b, box, 1)
@@ -124,8 +132,9 @@ def yolox_detect(
         value = cast(output[b, box, k], wide)
         if not strides:
             return value
-        stride = _concatenated(box, cells, lambda i, _: cast(strides[i], wide))
-        cell = _concatenated(box, cells, lambda i, row: Pair(row % grids[i].width, row // grids[i].width).along(k))
+        stride = _of_part(box, cells, [cast(stride, wide) for stride in strides])
+        number, columns = _within_part(box, cells), _of_part(box, cells, [grid.width for grid in grids])
+        cell = Pair(number % columns, number // columns).along(k)
         return select(k < 2, value + cast(cell, wide), tirx.exp(value)) * stride
 
     def score(b: Expr, box: Expr, c: Expr) -> Expr:
@@ -157,10 +166,13 @@ def yolov8_detect(
     return detect(schedule, selection, boxes, scores, class_agnostic=class_agnostic, reported=reported)
 
 
-def _concatenated(index: Expr, sizes: Sequence[Expr], part: Callable[[int, Expr], Expr]) -> Expr:
-    """`part(i, index within it)` for the one of several consecutive parts that holds `index`."""
-    starts = [sum(sizes[:i]) for i in range(len(sizes))]
-    result = part(len(sizes) - 1, index - starts[-1])
-    for i in reversed(range(len(sizes) - 1)):
-        result = tirx.if_then_else(index < starts[i + 1], part(i, index - starts[i]), result)
+def _of_part(index: Expr, lengths: Sequence[Expr], values: Sequence[Expr], choose: _Choice = select) -> Expr:
+    """The value of the one among several consecutive parts that holds `index`."""
+    result = values[-1]
+    for i in reversed(range(len(lengths) - 1)):
+        result = choose(index < sum(lengths[: i + 1]), values[i], result)
     return result
+
+
+def _within_part(index: Expr, lengths: Sequence[Expr]) -> Expr:
+    return index - _of_part(index, lengths, [sum(lengths[:i]) for i in range(len(lengths))])

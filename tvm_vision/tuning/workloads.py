@@ -77,7 +77,10 @@ def _hog_scores(*channels: int) -> Workload:
 
 
 _LISTED = [
-    *(_argsort(*shape) for shape in ((1, 20000), (80, 10000), (1, 1000000), (8000, 1000), (1000, 7000))),
+    *(
+        _argsort(*shape)
+        for shape in ((1, 20000), (80, 10000), (1, 300000), (1, 1000000), (1, 6000000), (8000, 1000), (1000, 7000))
+    ),
     *(_topk(*sizes) for sizes in ((100, 1, 100000), (1000, 8, 200000))),
     *(_nms(n) for n in (1000, 5000, 15000, 30000)),
     *(_proposal(batch) for batch in (1, 8)),

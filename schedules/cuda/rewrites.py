@@ -1,0 +1,82 @@
+"""The last pass over a CUDA program: it keeps the arithmetic as defined, and choices free of branches."""
+
+from functools import partial
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.backend.cuda.op import cuda_func_call
+
+from tvm_vision.ops.expr import Expr, dtype_of
+
+_ROUNDED = {"float32": "__f{}_rn", "float64": "__d{}_rn"}
+_CHOOSE = "template <class A, class B> __device__ inline auto choose(bool c, A a, B b) { return c ? a : b; }\n"
+
+
+def rewrite(body: tirx.Stmt) -> tirx.Stmt:
+    rules = [
+        (tirx.Mul, partial(_rounded, "mul")),
+        (tirx.Div, partial(_rounded, "div")),
+        (ir.Call, _math),
+        (tirx.For, _unless_empty),
+        (tirx.AttrStmt, _without_branches),
+    ]
+    return tvm_ffi.structural_map(body, rules)
+
+
+def _rounded(operation: str, node: Expr) -> Expr:
+    """nvcc never fuses or approximates these intrinsics, not even under the fast math that stock TVM asks for."""
+    dtype = dtype_of(node)
+    return (
+        tirx.call_pure_extern(dtype, _ROUNDED[dtype].format(operation), node.a, node.b) if dtype in _ROUNDED else node
+    )
+
+
+def _math(call: ir.Call) -> Expr:
+    name, dtype = call.op.name, dtype_of(call)
+    if name == "tirx.sqrt":
+        return tirx.call_pure_extern(dtype, _ROUNDED[dtype].format("sqrt"), *call.args)
+    if name == "tirx.fma":
+        return tirx.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", *call.args)
+    if name == "tirx.sigmoid" and dtype == "float32":
+        denominator = tirx.call_pure_extern(dtype, "__expf", -call.args[0]) + 1
+        return tirx.call_pure_extern(dtype, "__fdividef", tirx.const(1, dtype), denominator)
+    return call
+
+
+def _unless_empty(loop: tirx.For) -> tirx.Stmt:
+    """TVM launches one block where a grid has none."""
+    is_grid = loop.thread_binding is not None and loop.thread_binding.thread_tag == "blockIdx.x"
+    return tirx.IfThenElse(loop.extent > 0, loop, None) if is_grid else loop
+
+
+def _without_branches(scope: tirx.AttrStmt) -> tirx.Stmt:
+    """TVM writes every choice as an `if`, and nvcc starts no load ahead of one, so each would wait for the last."""
+    if scope.attr_key != "hand_threaded":
+        return scope
+    return tvm_ffi.structural_map(scope, [(tirx.Select, _select), (ir.Call, _either_load)])
+
+
+def _choose(condition: Expr, yes: Expr, no: Expr, dtype: Any) -> Expr:
+    return cuda_func_call("choose", condition, yes, no, source_code=_CHOOSE, return_type=dtype)
+
+
+def _select(node: tirx.Select) -> Expr:
+    return _choose(node.condition, node.true_value, node.false_value, dtype_of(node))
+
+
+def _either_load(call: ir.Call) -> Expr:
+    """A choice between loads of global memory becomes one load, from a choice of addresses."""
+    if call.op.name != "prim.if_then_else":
+        return call
+    yes, no = map(_address, call.args[1:])
+    if yes is None or no is None:
+        return call
+    return tirx.call_extern(dtype_of(call), "*", _choose(call.args[0], yes, no, yes.ty))
+
+
+def _address(value: Expr) -> Expr | None:
+    if isinstance(value, ir.TensorLoad) and value.source.scope() == "global":
+        return tirx.address_of(value)
+    is_either = isinstance(value, ir.Call) and value.op.name == "tirx.call_extern" and value.args[0].value == "*"
+    return value.args[1] if is_either else None
