@@ -15,7 +15,7 @@ import tvm_vision as tv
 from tvm_vision.selfcheck.cascades import haar_inputs, labelled_patches, textures
 from tvm_vision.selfcheck.compare import assert_same
 
-from .workload import Workload, on_gpu, on_host, require, seeded
+from .workload import Workload, on_gpu, on_host, require, seeded, tenfold
 
 _FEATURES, _SAMPLES, _SIDE = 16384, 6977, 19
 _CHECKED = slice(None, None, 61)
@@ -50,19 +50,24 @@ def _check_haar(values: torch.Tensor, *inputs: torch.Tensor) -> None:
     require(torch.equal(values, _torch_haar(*inputs)), "the values are wrong")
 
 
-def _haar_inputs(side: int = _SIDE) -> tuple[torch.Tensor, ...]:
-    return on_gpu(*haar_inputs(seeded(), _FEATURES, _SAMPLES, side))
+def _haar_inputs(features: int = _FEATURES, samples: int = _SAMPLES, side: int = _SIDE) -> tuple[torch.Tensor, ...]:
+    return on_gpu(*haar_inputs(seeded(), features, samples, side))
 
 
-def _round_inputs() -> tuple[torch.Tensor, ...]:
-    values, labels = _torch_haar(*_haar_inputs()), np.arange(_SAMPLES) < _SAMPLES // 3
+def _matrix(features: int, samples: int, side: int) -> Workload:
+    name, peers = f"haar matrix {features}x{samples}, {side}x{side}", {"torch": _torch_haar}
+    return Workload(name, partial(_haar_inputs, features, samples, side), tv.haar_features, _check_haar, peers)
+
+
+def _round_inputs(features: int = _FEATURES) -> tuple[torch.Tensor, ...]:
+    values, labels = _torch_haar(*_haar_inputs(features)), np.arange(_SAMPLES) < _SAMPLES // 3
     weights = 0.5 / np.where(labels, labels.sum(), (~labels).sum())
     return values, values.argsort(stable=True).short(), *on_gpu(labels.astype("uint8"), weights)
 
 
-def _late_round_inputs() -> tuple[torch.Tensor, ...]:
+def _late_round_inputs(features: int) -> tuple[torch.Tensor, ...]:
     """No feature says anything about the labels, so the best split of each is hardest to find."""
-    values, order, labels, weights = _round_inputs()
+    values, order, labels, weights = _round_inputs(features)
     shuffled = on_gpu(seeded().permutation(_SAMPLES))[0]
     return values, order, labels[shuffled], weights[shuffled] * on_gpu(seeded().lognormal(0, 1, _SAMPLES))[0]
 
@@ -76,6 +81,11 @@ def _torch_round(values: torch.Tensor, order: torch.Tensor, labels: torch.Tensor
 def _check_round(stumps: Any, values: torch.Tensor, order: torch.Tensor, *samples: torch.Tensor) -> None:
     expected = tv.reference.best_stumps(*on_host(values[_CHECKED], order[_CHECKED], *samples))
     assert_same(on_host(*(field[_CHECKED] for field in stumps)), expected)
+
+
+def _late_round(features: int) -> Workload:
+    name, peers = f"stump round {features}x{_SAMPLES}, no signal", {"torch": _torch_round}
+    return Workload(name, partial(_late_round_inputs, features), tv.best_stumps, _check_round, peers)
 
 
 def photographs() -> np.ndarray:
@@ -123,13 +133,7 @@ WORKLOADS = [
         {"torch": _torch_haar},
         adopt=lambda features, integral: (integral, features),
     ),
-    Workload(
-        f"haar matrix {_MATRIX}, 24x24",
-        partial(_haar_inputs, 24),
-        tv.haar_features,
-        _check_haar,
-        {"torch": _torch_haar},
-    ),
+    _matrix(_FEATURES, _SAMPLES, 24),
     Workload(
         f"stump round {_MATRIX}",
         _round_inputs,
@@ -139,9 +143,7 @@ WORKLOADS = [
         case=f"weak round {_MATRIX}",
         adopt=lambda *inputs: inputs[:4],
     ),
-    Workload(
-        f"stump round {_MATRIX}, no signal", _late_round_inputs, tv.best_stumps, _check_round, {"torch": _torch_round}
-    ),
+    _late_round(_FEATURES),
     Workload("cascade frontalface_default 1080p, scale 1.1", _detection_inputs, tv.cascade_detect, _check_detection),
     Workload(
         f"cascade training, {_ROUNDS} rounds of 162336x10000",
@@ -149,4 +151,7 @@ WORKLOADS = [
         partial(tv.train_cascade, stages=1, false_alarm_rate=0, max_stumps=_ROUNDS, progress=False),
         _check_training,
     ),
+    *tenfold(lambda k: _integral(1, round(901 * k**0.5), round(1201 * k**0.5))),
+    *tenfold(lambda k: _matrix(1500 * k, 9001, 19)),
+    *tenfold(lambda k: _late_round(1500 * k)),
 ]

@@ -47,6 +47,7 @@ class Row:
         self.workload.check(result, *self.inputs)
         us, moved = wall_time(self.ours), sum(tensor.nbytes for tensor in tensors_in([self.inputs, result]))
         return {
+            "tenth": self.workload.tenth,
             "us": us,
             **(without_replay(self.ours) if us < _SHORT_US else {}),
             "peak_bytes": peak_bytes(self.ours),

@@ -15,15 +15,15 @@ from tvm_vision.reference.pyramid import resize
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import linear_svm, picture
 
-from .workload import Workload, on_gpu, on_host, require, seeded
+from .workload import Workload, on_gpu, on_host, require, seeded, tenfold
 
 _WIDTH, _HEIGHT, _HITS, _CROPS = 1920, 1080, 200, 10_000
 _CHANNELS = {"gray": (), "BGRA": (4,)}
 _CHECKED_LEVELS = (9, 26, 43)
 
 
-def _inputs(colour: str) -> tuple[torch.Tensor, ...]:
-    return on_gpu(picture(seeded(), _WIDTH, _HEIGHT, *_CHANNELS[colour]), linear_svm(seeded()))
+def _inputs(colour: str, width: int = _WIDTH, height: int = _HEIGHT) -> tuple[torch.Tensor, ...]:
+    return on_gpu(picture(seeded(), width, height, *_CHANNELS[colour]), linear_svm(seeded()))
 
 
 def _adopt(image: torch.Tensor, weights: torch.Tensor, bias: float, _: Any) -> tuple[torch.Tensor, ...]:
@@ -67,6 +67,11 @@ def _check_crops(result: torch.Tensor, crops: torch.Tensor) -> None:
     assert_same(on_host(result[::333])[0], tv.reference.hog(*on_host(crops[::333])), 1e-5)
 
 
+def _one_scale(width: int, height: int) -> Workload:
+    name = f"hog {height}x{width} gray, one scale"
+    return Workload(name, partial(_inputs, "gray", width, height), tv.hog_scores, _check_scores)
+
+
 def _pyramid(colour: str, group_threshold: int) -> Workload:
     case = f"hog 1080p {colour}, 44 levels"
     return Workload(
@@ -86,4 +91,5 @@ WORKLOADS = [
     ),
     *(_pyramid(colour, group_threshold) for group_threshold in (0, 2) for colour in _CHANNELS),
     Workload(f"hog descriptors of {_CROPS} gray crops", _crops, tv.hog, _check_crops),
+    *tenfold(lambda k: _one_scale(round(641 * k**0.5), round(479 * k**0.5))),
 ]

@@ -11,7 +11,7 @@ from tvm_vision.api.proposal import base_anchors
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import rpn_outputs
 
-from .workload import Workload, on_gpu, on_host, seeded
+from .workload import Workload, on_gpu, on_host, seeded, tenfold
 
 _SCALES, _RATIOS, _HEIGHT, _WIDTH = (8, 16, 32), (0.5, 1, 2), 38, 63
 
@@ -37,13 +37,9 @@ def _inputs(batch: int) -> tuple[torch.Tensor, ...]:
     return on_gpu(*rpn_outputs(seeded(), batch, 9, _WIDTH, _HEIGHT))
 
 
-WORKLOADS = [
-    Workload(
-        f"proposal {_HEIGHT}x{_WIDTH}x9, batch {batch}",
-        partial(_inputs, batch),
-        partial(tv.proposal, scales=_SCALES),
-        _check,
-        {"torch+torchvision": _torch_proposal},
-    )
-    for batch in (1, 8)
-]
+def _proposal(batch: int) -> Workload:
+    name, peers = f"proposal {_HEIGHT}x{_WIDTH}x9, batch {batch}", {"torch+torchvision": _torch_proposal}
+    return Workload(name, partial(_inputs, batch), partial(tv.proposal, scales=_SCALES), _check, peers)
+
+
+WORKLOADS = [_proposal(1), _proposal(8), *tenfold(lambda k: _proposal(3 * k))]

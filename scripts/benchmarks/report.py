@@ -1,14 +1,18 @@
 """The benchmark's figures as a Markdown table, and as a chart."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 from xml.sax.saxutils import escape
 
 _GPU_COLUMNS = "Floor, us", "Over floor", "Kernels, us", "Python, us", "New shape, us", "Peak MB"
+_GROWTH = "Workload", "Ten times", "Ours, us", "Ratio", "Peak MB", "Time grows", "Memory grows"
+
+Row = dict[str, Any]
 
 
 def table(results: dict[str, Any]) -> str:
-    columns = ["Workload", "Fastest peer", "Its us", "Ours, us", "Ratio"]
+    columns, (rows, pairs) = ["Workload", "Fastest peer", "Its us", "Ours, us", "Ratio"], _split(results["rows"])
     if "card" in results:
         columns += _GPU_COLUMNS
         machine = (
@@ -17,13 +21,15 @@ def table(results: dict[str, Any]) -> str:
         )
     else:
         machine = f"{results['processor']}. {results['versions']}."
-    lines = columns, ["---"] * 2 + ["---:"] * (len(columns) - 2), *map(_cells, results["rows"])
-    return "\n".join([machine, "", *(f"| {' | '.join(cells)} |" for cells in lines)])
+    parts = [machine, _markdown(columns, map(_cells, rows))]
+    if pairs:
+        parts += ["At sizes that nothing was tuned on, and at ten times each:", _markdown(_GROWTH, map(_growth, pairs))]
+    return "\n\n".join(parts)
 
 
 def chart(results: dict[str, Any]) -> str:
     """SVG: a bar for each ratio, on a logarithmic scale that starts at the fastest peer."""
-    rows = [row for row in results["rows"] if row.get("ratio")]
+    rows = [row for row in _split(results["rows"])[0] if row.get("ratio")]
     left, decade, step, height = 330, 190, 18, 18 * len(rows) + 40
     parts = ['<rect width="100%" height="100%" fill="white"/>']
     for power in range(3):
@@ -40,7 +46,29 @@ def chart(results: dict[str, Any]) -> str:
     return "\n".join([head, *parts, "</svg>\n"])
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
+def _split(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Row]]]:
+    """The rows that stand alone, and the pairs in which one is ten times the other."""
+    measured = {row["name"]: row for row in rows if "error" not in row}
+    pairs = [(measured[row["tenth"]], row) for row in rows if row.get("tenth") in measured]
+    return [row for row in rows if not any(row in pair for pair in pairs)], pairs
+
+
+def _markdown(columns: Sequence[str], rows: Iterable[list[str]]) -> str:
+    lines = columns, ["---"] * 2 + ["---:"] * (len(columns) - 2), *rows
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _growth(pair: tuple[Row, Row]) -> list[str]:
+    small, large = pair
+    changed = [word for word in large["name"].split() if word not in small["name"].split()]
+    both = zip(
+        *((_number(r["us"]), _times(r["ratio"]) or "none", _number(r["peak_bytes"] / 1e6)) for r in pair), strict=True
+    )
+    growth = (_times(large[key] / small[key]) for key in ("us", "peak_bytes"))
+    return [small["name"], " ".join(changed).rstrip(","), *map(" / ".join, both), *growth]
+
+
+def _cells(row: Row) -> list[str]:
     if "error" in row:
         return [row["name"], f"failed: {row['error'].splitlines()[0]}"]
     us, peer = row["us"], row["fastest_peer"]
@@ -48,8 +76,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
     if "floor_us" not in row:
         return cells
     busy = sum(kernel["us"] for kernel in row["kernels"].values())
-    python = us - row["module_us"] if "module_us" in row else None
-    figures = busy, python, row.get("checked_us"), row["peak_bytes"] and row["peak_bytes"] / 1e6
+    figures = busy, row.get("python_us"), row.get("checked_us"), row["peak_bytes"] and row["peak_bytes"] / 1e6
     return [*cells, _number(row["floor_us"]), _times(us / row["floor_us"]), *map(_number, figures)]
 
 

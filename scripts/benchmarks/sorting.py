@@ -8,7 +8,7 @@ import torch
 
 import tvm_vision as tv
 
-from .workload import Workload, require
+from .workload import Workload, require, tenfold
 
 
 def _normal(rows: int, length: int) -> torch.Tensor:
@@ -67,4 +67,7 @@ WORKLOADS = [
     _topk(1000, 8, 200000, _scores),
     _topk(1000, 8, 200000, _equal, ", all equal"),
     _topk(1000, 8, 2000000, _scores),
+    *tenfold(lambda k: _argsort("f32", 1, 500009 * k, _scores)),
+    *tenfold(lambda k: _argsort("f32", 300 * k, 3001, _scores)),
+    *tenfold(lambda k: _topk(300, 3, 70001 * k, _scores)),
 ]

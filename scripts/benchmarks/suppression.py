@@ -11,7 +11,7 @@ import torchvision
 import tvm_vision as tv
 from tvm_vision.selfcheck.samples import clustered_boxes, scores
 
-from .workload import Workload, on_gpu, require, seeded
+from .workload import Workload, on_gpu, require, seeded, tenfold
 
 _IOU = 0.5
 
@@ -67,4 +67,5 @@ WORKLOADS = [
         _check,
         {"torchvision": torchvision.ops.batched_nms},
     ),
+    *tenfold(lambda k: _nms(3500 * k)),
 ]

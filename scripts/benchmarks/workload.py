@@ -25,6 +25,14 @@ class Workload:
     """Our inputs, from those of that case."""
     like: Callable[[Any], dict[str, Any]] = lambda result: {}
     """Options of `ours` that make it do what the fastest peer did, given that peer's result."""
+    tenth: str | None = None
+    """The name of the workload that this one is ten times the size of."""
+
+
+def tenfold(make: Callable[[int], Workload]) -> tuple[Workload, Workload]:
+    """`make(1)` and `make(10)`, which are reported side by side."""
+    small = make(1)
+    return small, attrs.evolve(make(10), tenth=small.name)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -10,7 +10,7 @@ import torchvision
 import tvm_vision as tv
 from tvm_vision.selfcheck.samples import YOLO_ANCHORS, yolo_head
 
-from .workload import Workload, on_gpu, on_host, require, seeded
+from .workload import Workload, on_gpu, on_host, require, seeded, tenfold
 
 _CUT, _SIDE, _GRIDS, _CHANNELS = 0.25, 416, (13, 26, 52), 85
 _ANCHORS = np.array(YOLO_ANCHORS, "float32")
@@ -112,4 +112,6 @@ WORKLOADS = [
     _region(76, 3, "sigmoid", "NCHW"),
     _region(13, 5, "softmax"),
     *(_yolo(batch, score, most) for score, most in ((0.25, 300), (0.001, 16384)) for batch in (1, 8)),
+    *tenfold(lambda k: _region(round(19 * k**0.5), 3, "sigmoid")),
+    *tenfold(lambda k: _yolo(3 * k, 0.05, 2000)),
 ]
