@@ -9,11 +9,12 @@ import pytest
 import tvm_vision as tv
 from tests.backends import Backend
 from tests.mutations import mutations, resavings
+from tests.test_hog import GEOMETRIES
 from tvm_vision.api import call
 from tvm_vision.compiler.lower import lower
 from tvm_vision.compiler.targets import Cuda, parse_target
 from tvm_vision.compiler.variant import Variant
-from tvm_vision.selfcheck.samples import SAMPLES
+from tvm_vision.selfcheck.samples import SAMPLES, linear_svm, picture
 from tvm_vision.tuning import choice, records
 from tvm_vision.tuning.records import Record
 
@@ -86,6 +87,12 @@ def test_which_record_wins(others, parts):
     assert choice.best([record(None, 10), record(None, 10, "b"), *others]) == record(parts, 1).config
 
 
+@pytest.mark.parametrize(("us", "wins"), [(7.9, False), (7.7, True)])
+def test_a_further_change_has_to_earn_its_place(us, wins):
+    further = attrs.evolve(record(4, us), config={"SuppressConfig": {"parts": 4, "chunk": 2048}})
+    assert choice.best([record(None, 10), record(4, 8), further]) == (further if wins else record(4, 8)).config
+
+
 def test_the_users_logs_come_first_where_they_have_something(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "SHIPPED_LOGS", tmp_path / "shipped")
     monkeypatch.setenv("TVM_VISION_TUNING_LOGS", str(tmp_path / "own"))
@@ -112,6 +119,16 @@ def test_shipped_logs_name_real_settings(path):
     for operator, size in {(entry.operator, entry.size) for entry in found}:
         variant = choice.tuned(Variant(operator), str(target), size)
         assert not variant.settings or lower(variant, target.schedule())
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_shipped_hog_settings_suit_other_geometries(emulate, monkeypatch, rng, name):
+    emulate("shuffled")
+    monkeypatch.setattr(call, "tuned", lambda variant, *_: choice.tuned(variant, "cuda:sm_90"))
+    monkeypatch.setattr(call, "_for_size", call._for_size.__wrapped__)
+    params, stride, channels = GEOMETRIES[name]
+    image, svm = picture(rng, 150, 200, channels), linear_svm(rng, params.descriptor_size)
+    Backend("emulator").check("hog_scores", image, svm, params, win_stride=stride, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("end", [0, -1], ids=["first", "last"])

@@ -17,6 +17,8 @@ from .records import Record, log_path, read
 SHIPPED_LOGS = Path(__file__).parents[1] / "tuning_logs"
 _LEAST_GAIN = 1.05
 """Less than this may be noise, and is not worth a module of its own."""
+_GAIN_OF_A_CHANGE = 1.02
+"""A change that does nothing for the workloads can still win by noise, and then slow other shapes down."""
 
 
 def user_logs() -> Path:
@@ -36,8 +38,11 @@ def tuned(variant: Variant, target: str, size: str = "medium") -> Variant:
 def best(records: Sequence[Record]) -> Settings:
     """Among the records of one operator and size class. The defaults stand unless they are clearly beaten."""
     found = gains(records)
-    winner = max(found, key=found.__getitem__, default="{}")
-    return json.loads(winner) if found.get(winner, 0) >= _LEAST_GAIN else {}
+
+    def merit(key: str) -> float:
+        return found[key] / _GAIN_OF_A_CHANGE ** sum(map(len, json.loads(key).values()))
+
+    return json.loads(max((key for key in found if found[key] >= _LEAST_GAIN), key=merit, default="{}"))
 
 
 def gains(records: Sequence[Record]) -> dict[str, float]:
