@@ -104,3 +104,12 @@ def test_no_tensor_is_kept_alive(move, rng):
     references = [weakref.ref(x), *(weakref.ref(tv.argsort(x)) for _ in range(3))]
     del x
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_one_tensor_twice_and_a_long_list(move, rng):
+    head, (image, svm) = yolo_head(rng, 1, 3, 4, 5, 3), SAMPLES["hog_scores"](rng).arguments
+    moved, options = move(head), {"anchors": YOLO_ANCHORS, "input_wh": (96, 160), "score_mode": "objectness"}
+    for _ in range(3):
+        found = tv.yolo_detect([moved] * 3, **options)
+        assert found.indices.tolist() == tv.yolo_detect([head] * 3, **options).indices.tolist()
+        assert_same(to_numpy(tv.hog_scores(move(image), svm.tolist())), tv.hog_scores(image, svm), 1e-5)

@@ -32,7 +32,7 @@ class HaarConfig:
     """For each lane. The first that fits shared memory is used."""
     warps: int = 32
     blocks: int = 132
-    """In one wave. Neighbouring ones take the same features on neighbouring runs, so that their stores land together."""
+    """In one wave. Neighbours take the same features on neighbouring runs, so that their stores land together."""
     alignment: int = 8
     """Each row's run starts at a multiple of this many values, so that no two blocks write parts of one sector."""
 

@@ -1,4 +1,4 @@
-"""Integral images, with each sum written once. The host picks a method from the sizes:
+"""Integral images. The host picks a method from the sizes:
 
 - Small pictures, or very many: a warp to a picture, in one launch.
 - Others: one launch finds the sum of each column above each band of rows, and a second gives each band a block.

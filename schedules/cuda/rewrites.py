@@ -26,10 +26,9 @@ def rewrite(body: tirx.Stmt) -> tirx.Stmt:
 
 def _rounded(operation: str, node: Expr) -> Expr:
     """nvcc never fuses or approximates these intrinsics, not even under the fast math that stock TVM asks for."""
-    dtype = dtype_of(node)
-    return (
-        tirx.call_pure_extern(dtype, _ROUNDED[dtype].format(operation), node.a, node.b) if dtype in _ROUNDED else node
-    )
+    if (dtype := dtype_of(node)) not in _ROUNDED:
+        return node
+    return tirx.call_pure_extern(dtype, _ROUNDED[dtype].format(operation), node.a, node.b)
 
 
 def _math(call: ir.Call) -> Expr:

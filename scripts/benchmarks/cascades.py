@@ -151,7 +151,7 @@ WORKLOADS = [
         partial(tv.train_cascade, stages=1, false_alarm_rate=0, max_stumps=_ROUNDS, progress=False),
         _check_training,
     ),
-    *tenfold(lambda k: _integral(1, round(901 * k**0.5), round(1201 * k**0.5))),
+    *tenfold(lambda k: _integral(1, round(701 * k**0.5), round(1001 * k**0.5))),
     *tenfold(lambda k: _matrix(1500 * k, 9001, 19)),
     *tenfold(lambda k: _late_round(1500 * k)),
 ]

@@ -27,6 +27,7 @@ Replay = Callable[[Sequence[Any], dict[str, Any]], Any]
 _REMEMBERED_SHAPES = 1024
 _CALLS_OF_A_SHAPE = 16
 _LARGEST_CONSTANT_BYTES = 1 << 16
+_MOST_CONDITIONS = 512
 _UNUSED_ADDRESS = 256
 _PLAIN = {bool, int, float, str, type(None), np.float32, np.float64, np.int32, np.int64}
 
@@ -125,6 +126,8 @@ class _Trace(GraphPlace):
         kind, x = type(value), self._listing.variable()
         bind, require = self._listing.bind, self._listing.conditions.append
         require(f"type({x} := {formula}) is {bind(kind)}")
+        if len(self._listing.conditions) > _MOST_CONDITIONS:
+            raise _Unsuited
         if kind in _PLAIN or (attrs.has(kind) and kind.__hash__ not in (None, object.__hash__)):
             require(f"({x} is {(same := bind(value))} or {x} == {same})")
         elif kind is tuple or kind is list:
@@ -141,14 +144,14 @@ class _Trace(GraphPlace):
         return value
 
     def _is_plain(self, tensor: Any) -> bool:
-        is_here = place_of(tensor, "") is self._place
-        return is_here and tensor.is_contiguous() and not tensor.is_neg() and not tensor.data_ptr() % tensor.itemsize
+        # `likeness` refuses a tensor that is given twice.
+        if place_of(tensor, "") is not self._place or any(tensor is other for other in self._tensors.values()):
+            return False
+        return tensor.is_contiguous() and not tensor.is_neg() and not tensor.data_ptr() % tensor.itemsize
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
-        operator, bind = (
-            operator_for(self._place.target, variant.operator, arguments, variant.options),
-            self._listing.bind,
-        )
+        bind = self._listing.bind
+        operator = operator_for(self._place.target, variant.operator, arguments, variant.options)
         if (plan := operator.plan(arguments)).has_empty_array:
             raise _Unsuited
         results = [self._allocate(*kind) for kind in plan.results]

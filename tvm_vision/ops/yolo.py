@@ -53,10 +53,8 @@ def yolo_detect(
         heads.append(_Head(x, anchors, inputs.scalar(f"scale_xy{i}", wide)))
     placement = Letterbox.declare(inputs, letterbox, size_dtype)
     selection = Selection.declare(inputs, wide)
-    batch, n = heads[0].x.shape[0], sum(head.boxes for head in heads)
-    channels = heads[0].x.shape[1] // anchor_counts[0]
-
     lengths = [head.boxes for head in heads]
+    batch, n, channels = heads[0].x.shape[0], sum(lengths), heads[0].x.shape[1] // anchor_counts[0]
 
     def of_head(box: Expr, value: Callable[[_Head], Expr], choose: _Choice = select) -> Expr:
         """A value of the head that a box belongs to. One that is read from memory needs the lazy `if_then_else`."""
