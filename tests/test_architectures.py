@@ -33,7 +33,8 @@ def test_nvcc_compiles_every_kernel(variant, tmp_path):
         assert set(re.findall(rb"-arch (sm_\d+)", binary.read_bytes())) == {arch.encode() for arch in archs}
 
 
-def test_wide_keys_fit_the_shared_memory_of_the_oldest_gpu(emulate, rng):
-    emulate("shuffled", "sm_75")
-    for shape, k in [((40, 8000), 5000), ((3, 30000), 50), ((80, 4096), 4096)]:
-        Backend("emulator").check("topk", values(rng, shape, "float64"), k)
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float64"), ("sm_75", "float32"), ("sm_86", "float64")])
+def test_sorts_fit_a_smaller_shared_memory(emulate, rng, arch, dtype):
+    emulate("shuffled", arch)
+    for shape, k in [((40, 8000), 5000), ((3, 30000), 50), ((80, 4096), 4096), ((14, 20000), 15000)]:
+        Backend("emulator").check("topk", values(rng, shape, dtype), k)

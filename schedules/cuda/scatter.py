@@ -17,10 +17,12 @@ Source = Callable[[Callable[[Reader], None]], None]
 class Scatter:
     """Ranks the items in registers, and orders them in shared memory so that neighbours are stored together.
 
-    The block needs a thread for each digit, and a barrier before it takes another tile.
+    The block needs a barrier before it takes another tile.
     """
 
     def __init__(self, ranks: DigitRanks, keys: ir.Array) -> None:
+        if ranks.block.threads < DIGITS:
+            raise ValueError(f"a scatter needs at least {DIGITS} threads, got {ranks.block.threads}")
         self._ranks, self._keys = ranks, keys
         self.tags = ranks.block.shared("tags", keys.shape[0], "int32")
         self._moves = ranks.block.shared("moves", DIGITS, "int32")

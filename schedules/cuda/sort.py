@@ -17,7 +17,7 @@ from tvm_vision.ops.sorting import Sort
 
 from .. import ir
 from .passes import sort_by_passes
-from .radix import Tile, TileShape
+from .radix import DIGITS, Tile, TileShape
 from .rows import Rows, SortConfig
 from .runs import Runs
 from .threads import each, kernel
@@ -88,11 +88,12 @@ def _is_sparse(rows: Rows, config: SortConfig) -> Expr:
 
 
 def _fitted(config: SortConfig, key_type: str, room: int) -> SortConfig:
-    """The settings, with tiles that fit the shared memory."""
+    """The settings, with tiles that fit the shared memory and keep a thread for each digit."""
 
     def halved(tile: TileShape) -> TileShape:
         while tile.shared_bytes(key_type, tagged=True) + 8192 > room:
-            tile = attrs.evolve(tile, threads=tile.threads // 2)
+            threads, items = tile.threads, tile.items
+            tile = TileShape(threads // 2, items) if threads > DIGITS else TileShape(threads, items // 2)
         return tile
 
     span_tile, pass_tile = halved(config.span_tile), halved(config.pass_tile)
