@@ -144,7 +144,8 @@ class _Candidates:
             with case(count <= block.threads):
                 block.sync()
                 with ir.when(block.thread < count):
-                    key, rank = ir.let(tile.keys[block.thread]), count_before(tile.keys, count, block.thread)
+                    key = ir.let(tile.keys[block.thread])
+                    rank = count_before(lambda i: tile.keys[i], count, block.thread)
                     keys[own, 0, rank], indices[own, 0, rank] = key, tags[block.thread]
                 block.sync()
             with case(count <= tile.size):
@@ -159,7 +160,7 @@ class _Candidates:
     def _pass(self, count: Expr, side: Expr, shift: Expr) -> None:
         block, tile, histogram = self._block, self._tile, self._histogram
         keys, indices, own = self._keys, self._indices, self._block.index
-        count_digits(block, histogram, 0, count, lambda i: digit_of(keys[own, side, i], shift))
+        count_digits(block, histogram, count, lambda i: digit_of(keys[own, side, i], shift))
         first = ir.variable(tile.scan(tirx.if_then_else(block.thread < DIGITS, histogram[block.thread], 0))[0])
 
         def put(position: Expr, key: Expr, index: Expr) -> None:

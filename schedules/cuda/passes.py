@@ -47,7 +47,7 @@ class _Passes:
             histogram, shift = block.shared("histogram", DIGITS, "int32"), ir.let(step * DIGIT_BITS)
             row, tile, start, count = self._own_tile(block)
             keys = self._source(step, row, start, partial(self._rows.key, row), self._keys)
-            keys(lambda key_at: count_digits(block, histogram, 0, count, lambda i: digit_of(key_at(i), shift)))
+            keys(lambda key_at: count_digits(block, histogram, count, lambda i: digit_of(key_at(i), shift)))
             for digit in block.share(DIGITS):
                 self._counts[row, tile, digit] = histogram[digit]
 

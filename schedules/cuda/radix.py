@@ -166,17 +166,17 @@ class Tile:
         block.sync()
 
 
-def count_digits(block: Block, counts: ir.Array, start: Expr, stop: Expr, digit_at: Reader) -> None:
-    """Sets the shared `counts` to the histogram of a span's digits, less those below 0. Barriers are included."""
+def count_digits(block: Block, counts: ir.Array, count: Expr, digit_at: Reader) -> None:
+    """Sets the shared `counts` to the histogram of `count` digits, less those below 0. Barriers are included."""
     for digit in block.share(counts.shape[0]):
         counts[digit] = 0
     block.sync()
     batch = 8
     digits = ir.local("digits", batch, "int32")
-    for base in ir.loop(start + block.thread, stop, block.threads * batch):
+    for base in ir.loop(block.thread, count, block.threads * batch):
         for i in ir.unroll(batch):
-            digits[i] = digit_at(tirx.min(base + i * block.threads, stop - 1))
+            digits[i] = digit_at(tirx.min(base + i * block.threads, count - 1))
         for i in ir.unroll(batch):
-            with ir.when(tirx.all(base + i * block.threads < stop, digits[i] >= 0)):
+            with ir.when(tirx.all(base + i * block.threads < count, digits[i] >= 0)):
                 atomic("Add", counts[digits[i]], 1)
     block.sync()

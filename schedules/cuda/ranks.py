@@ -11,11 +11,11 @@ from .. import ir
 from .threads import WARP, Block
 
 
-def count_before(keys: ir.Array, count: Expr, own: Expr) -> Expr:
+def count_before(key_at: Callable[[Expr], Expr], count: Expr, own: Expr) -> Expr:
     """The place of item `own` in the stable order of the first `count` keys."""
-    key, before = ir.let(keys[own]), ir.variable(0)
+    key, before = ir.let(key_at(own)), ir.variable(0)
     for other in ir.loop(count):
-        before.value += cast(precedes(keys[other], other, key, own), "int32")
+        before.value += cast(precedes(ir.let(key_at(other)), other, key, own), "int32")
     return ir.let(before.value)
 
 

@@ -70,7 +70,7 @@ class Selector:
                 key = ir.let(key_at(index))
                 return tirx.Select((key & mask.value) == boundary.value, digit_of(key, shift, _BINS), cast(-1, "int32"))
 
-            count_digits(block, counts, 0, count, digit_at)
+            count_digits(block, counts, count, digit_at)
             digits = [block.thread * (_BINS // block.threads) + i for i in range(_BINS // block.threads)]
             sizes = [ir.let(counts[digit]) for digit in digits]
             before, _ = self._scan(sum(sizes))

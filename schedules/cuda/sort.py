@@ -12,12 +12,12 @@ import attrs
 from tvm import te, tirx
 
 from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, product, select
-from tvm_vision.ops.keys import precedes
 from tvm_vision.ops.sorting import Sort
 
 from .. import ir
 from .passes import sort_by_passes
 from .radix import DIGITS, Tile, TileShape
+from .ranks import count_before
 from .rows import Rows, SortConfig
 from .runs import Runs
 from .threads import each, kernel
@@ -105,10 +105,7 @@ def _fitted(config: SortConfig, key_type: str, room: int) -> SortConfig:
 def _rank_short(rows: Rows) -> None:
     for item in each(rows.count * rows.length):
         row, index = item // rows.length, item % rows.length
-        key, rank = ir.let(rows.key(row, index)), ir.variable(0)
-        for other in ir.loop(rows.length):
-            rank.value += cast(precedes(ir.let(rows.key(row, other)), other, key, index), "int32")
-        rows.place(row, rank.value, index)
+        rows.place(row, count_before(lambda i: rows.key(row, i), rows.length, index), index)
 
 
 def _sort_in_block(rows: Rows, shape: TileShape) -> None:

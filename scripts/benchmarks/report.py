@@ -76,7 +76,7 @@ def _cells(row: Row) -> list[str]:
     if "floor_us" not in row:
         return cells
     busy = sum(kernel["us"] for kernel in row["kernels"].values())
-    figures = busy, row.get("python_us"), row.get("checked_us"), row["peak_bytes"] and row["peak_bytes"] / 1e6
+    figures = busy, row.get("python_us"), row.get("checked_us"), row["peak_bytes"] / 1e6
     return [*cells, _number(row["floor_us"]), _times(us / row["floor_us"]), *map(_number, figures)]
 
 

@@ -31,7 +31,7 @@ def wall_time(call: Call, wait: Call = torch.cuda.synchronize, seconds: float = 
 
 
 def without_replay(call: Call) -> dict[str, float]:
-    """The time of a call with a new shape, and of its module alone, with everything allocated beforehand."""
+    """The time of a call with a new shape, and what Python adds to the module alone, with everything allocated."""
 
     def plan_anew(operator: Operator, arguments: Any, plan: Any = Operator.plan) -> Any:
         operator._plan.cache_clear()
