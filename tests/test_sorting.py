@@ -84,6 +84,16 @@ def test_topk(on, rng, shape, k):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint64", "int8"])
+def test_the_first_few_of_short_rows(once, rng, dtype):
+    """On both sides of where CUDA stops giving a row to a warp. The least and the greatest key each fill a row."""
+    for length, k in [(1, 1), (20, 20), (33, 7), (256, 20), (256, 21), (257, 10), (1000, 5), (1024, 6), (1025, 1)]:
+        x = values(rng, (7, length), dtype)
+        x[:2] = np.array([[np.nan], [-np.inf]] if dtype == "float32" else [[np.iinfo(dtype).max], [0]], dtype)
+        for largest in (True, False):
+            once.check("topk", x, k, largest=largest)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint64", "int8"])
 @pytest.mark.parametrize("outliers", [0, 50, 2000])
 def test_topk_when_nearly_all_keys_are_equal(once, rng, dtype, outliers):
     x = np.full((2, 40000), 7, dtype)

@@ -1,6 +1,7 @@
 """Sorting rows of any length. The host picks a method from the sizes:
 
-- The first few items of a row: only those within a bound are ranked, in one launch, or in three for long rows.
+- The first few items of a short row: a warp picks them one by one.
+- Those of other rows: only the items within a bound are ranked, in one launch, or in three for long rows.
 - A few rows of moderate length, or the first thousands of long rows: sorted runs, which are then merged.
 - Very short rows: a thread for each item counts the items before it.
 - Rows that fit a block: one launch, sorting in shared memory.
@@ -25,6 +26,7 @@ from .long_topk import LongTopk
 from .merge_sort import MergeSort
 from .radix_sort import radix_sort
 from .segments import Segments
+from .warp_topk import fits_warp_topk, warp_topk
 
 _SHORT = 48
 _COUNTED_ROWS = 16
@@ -47,6 +49,9 @@ def sort(request: Sort, schedule: CudaSchedule) -> list[te.Tensor]:
         rows = Segments(request.rows, request.length, key_at, bits, emit, request.top_k)
         long_topk = LongTopk(program, rows, schedule) if request.top_k is not None and bits <= 32 else None
         with ir.cases() as case:
+            if request.top_k is not None:
+                with case(ir.host_let(fits_warp_topk(rows))):
+                    warp_topk(rows.evaluated(), schedule.arch)
             if long_topk:
                 with case(ir.host_let(long_topk.fits)):
                     long_topk.run()
