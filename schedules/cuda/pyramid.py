@@ -11,11 +11,12 @@ import attrs
 from tvm import te, tirx
 
 from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, as_expr, select
+from tvm_vision.ops.expr import Expr, cast, select
 from tvm_vision.ops.pyramid import Pyramid, Tap, unpack
 from tvm_vision.tables import Level
 
 from .primitives.launch import WARP, Block, kernel
+from .primitives.memory import load_unchanging
 from .primitives.warp import shuffle
 from .schedule import CudaSchedule
 
@@ -59,10 +60,15 @@ def _fill(
     request: Pyramid, config: PyramidConfig, block: Block, atlas: ir.Array, level: Level, origin: tuple[Expr, ...]
 ) -> None:
     """Fills this thread's column of a tile, which begins at an index of the atlas."""
-    (*picture, top, x), depth = origin, request.shape[-1]
-    image = request.reader(picture)
-    column, own_row = request.column_tap(level, x, ir.let), request.row_tap(level, top + block.lane, ir.let)
+    (*picture, top, x), depth, (width, channels) = origin, request.shape[-1], request.image.shape[-2:]
+    *sources, weight = request.column_tap(level, x, ir.let)
+    # With the addresses of its two columns at hand, a thread needs one instruction for that of a pixel.
+    column = Tap(*(ir.let(ir.address(request.image[*picture, 0, source, 0])) for source in sources), weight)
+    own_row, pitch = request.row_tap(level, top + block.lane, ir.let), ir.let(cast(width * channels, "uint32"))
     rows = ir.let(select(x < level.right, tirx.min(level.bottom - top, WARP), 0))
+
+    def pixel_at(y: Expr, start: Expr, dtype: str) -> ir.Array:
+        return ir.at_address("pixel", start + cast(cast(y, "uint32"), "uint64") * cast(pitch, "uint64"), dtype)
 
     def fill(read: Callable[[Expr, Expr, int], Expr]) -> None:
         pixels = ir.local("pixels", (config.rows_in_flight, depth), "int32")
@@ -77,13 +83,9 @@ def _fill(
                         atlas[*picture, top + first + i, x, channel] = pixels[i, channel]
 
     with ir.cases() as case:
-        if request.image.shape[-1] == 4:
+        if channels == 4:
             # One load brings all the channels of an aligned BGRA pixel.
-            with case(ir.let(ir.address(image(0, 0, 0))) % 4 == 0):
-                fill(lambda y, x, channel: unpack(_word_at(image(y, x, 0)), channel))
+            with case(ir.let(ir.address(request.image[*picture, 0, 0, 0])) % 4 == 0):
+                fill(lambda y, start, channel: unpack(load_unchanging(pixel_at(y, start, "int32")[0]), channel))
         with case():
-            fill(image)
-
-
-def _word_at(element: Expr) -> Expr:
-    return tirx.call_pure_extern("int32", "*(const int*)&", as_expr(element))
+            fill(lambda y, start, channel: load_unchanging(pixel_at(y, start, "uint8")[channel]))
