@@ -172,7 +172,7 @@ def test_siblings_share_shipped_records(operator, sibling):
 @pytest.mark.parametrize("library", [np.asarray, torch.as_tensor, tvm.runtime.tensor], ids=["numpy", "torch", "tvm"])
 def test_a_warm_call_picks_its_module_by_size(monkeypatch, library):
     def load(variant, *_):
-        module = SimpleNamespace(run=lambda arguments: variant.settings["bits"], run_trimmed=None)
+        module = SimpleNamespace(run=lambda arguments: variant.settings["bits"], run_trimmed=None, run_counted=None)
         return SimpleNamespace(signature=interface(Variant("region")), runner=lambda place: module)
 
     monkeypatch.setattr(call, "load_or_build", load)

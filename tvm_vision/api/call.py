@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     arguments: Sequence[Any]
 
 
+_METHODS = "run", "run_trimmed", "run_counted"
 _SIZE_BITS = 33
 """Calls of more elements than so many bits can count all take the same settings."""
 _watchers: list[Callable[[Launch], None]] = []
@@ -75,20 +76,20 @@ def choose_again() -> None:
 class _Tuned:
     """A variant's modules: one for each range of sizes that has settings of its own, built when it is first needed.
 
-    `run` and `run_trimmed` are replaced as modules are loaded, at best by the only module's own.
+    The methods of a `Runner` are replaced as modules are loaded, at best by the only module's own.
     """
 
     def __init__(self, place: ArrayPlace, variant: Variant) -> None:
         self._place, self._target, self._variant = place, target_of(place), variant
         self._loaded: dict[Variant, Runner] = {}
-        self._first = {name: functools.partial(self._run_first, name) for name in ("run", "run_trimmed")}
+        self._first = {name: functools.partial(self._run_first, name) for name in _METHODS}
         self.reset()
         _every_tuned.append(self)
 
     def reset(self) -> None:
         self._variants: list[Variant] = []
         """By the number of bits in a call's size."""
-        self.run, self.run_trimmed = self._first.values()
+        self.run, self.run_trimmed, self.run_counted = self._first.values()
 
     def _run_first(self, method: str, arguments: Sequence[Any]) -> Any:
         sizes = (1 << bits >> 1 for bits in range(_SIZE_BITS + 1))
@@ -97,7 +98,7 @@ class _Tuned:
         if variant not in self._loaded:
             self._load(variant, arguments)
         if not (watchers := list(_watchers)):
-            self.run, self.run_trimmed = (self._by_size(name, variants, arguments) for name in self._first)
+            self.run, self.run_trimmed, self.run_counted = (self._by_size(m, variants, arguments) for m in _METHODS)
         results = getattr(self._loaded[variant], method)(arguments)
         for watcher in watchers:
             watcher(Launch(self._place, self._target, variant, arguments))

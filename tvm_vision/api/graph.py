@@ -49,6 +49,9 @@ class Node:
         first = self.place.trim(first, count)
         return [first, *(self.place.reshape(other, first.shape) for other in others)] if others else first
 
+    def run_counted(self, arguments: Sequence[Any]) -> list[Any]:
+        raise TypeError(f"{self.variant.operator}: a graph cannot wait for a count")
+
 
 class GraphPlace(Place):
     noun: str

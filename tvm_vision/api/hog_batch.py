@@ -1,14 +1,13 @@
 """HOG detection on a batch of frames, with results of a fixed shape."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm_vision.results import HogBoxes
-from tvm_vision.runtime.place import Place
+from tvm_vision.runtime.place import Place, Runner
 from tvm_vision.runtime.places import place_of
 
 from . import checks
-from .call import call
+from .call import runner
 from .frames import take_frames
 from .hog import structural_options, take_svm
 from .hog_params import PEOPLE, HogParams, side_pair
@@ -42,8 +41,9 @@ def hog_detect_batch(
     place = place_of(frames, "frames")
     frames, size, channels = take_frames(place, frames)
     options = structural_options(params, win_stride, channels)
-    detect, _ = prepare(place, frames, size, svm, params, options, (scale, padding, hit_threshold, group_threshold))
-    return HogBoxes(*detect(checks.integer("max_output", max_output)))
+    search = scale, padding, hit_threshold, group_threshold
+    module, arguments, _ = prepare(place, frames, size, svm, params, options, search)
+    return HogBoxes(*module.run((*arguments, checks.integer("max_output", max_output))))
 
 
 def prepare(
@@ -54,8 +54,8 @@ def prepare(
     params: HogParams,
     options: dict[str, Any],
     search: tuple[float, Size, float, int],
-) -> tuple[Callable[[int], list[Array]], int]:
-    """The call on checked frames, as a function of `max_output`, and the number of windows in a frame.
+) -> tuple[Runner, tuple[Any, ...], int]:
+    """For checked frames: the module, its arguments but for `max_output`, and the number of windows in a frame.
 
     `search` is the scale, the padding, and the thresholds for a hit and for a group.
     """
@@ -64,8 +64,4 @@ def prepare(
     levels = side_pair("padding", padding, 0), float(checks.real("scale", scale, 1)), int(params.nlevels)
     atlas, grids, windows = plan_windows(size, params.win_size, options["win_stride"], params.block_stride, *levels)
     arguments = frames, *atlas, *grids, params.l2hys_threshold, svm, *thresholds
-
-    def detect(max_output: int) -> list[Array]:
-        return call(place, "hog_detect_batch", *arguments, max_output, svm_dtype=svm_dtype, **options)
-
-    return detect, windows
+    return runner(place, "hog_detect_batch", {"svm_dtype": svm_dtype, **options}), arguments, windows

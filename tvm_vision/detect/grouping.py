@@ -1,6 +1,7 @@
 """Waiting for all of a picture's groups, from a module whose results have a fixed shape."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tvm_vision.runtime.place import Array, ArrayPlace
 
@@ -8,17 +9,17 @@ _FIRST_ROWS = 2048
 
 
 def all_groups(
-    place: ArrayPlace, group: Callable[[int, int], list[Array]], max_hits: int, threshold: int
+    place: ArrayPlace, group: Callable[[int, int], list[Any]], max_hits: int, threshold: int
 ) -> tuple[Array, Array]:
-    """The boxes and their merits, from `group(max_hits, max_output)` on one picture.
+    """The boxes and their merits, from `group(max_hits, max_output)`, which is a `run_counted` on one picture.
 
     It is called again if the picture turns out to need more room.
     """
     rows = _first_rows(place, max_hits)
     while True:
         most = max_hits // (threshold + 1)
-        boxes, merits, counts = group(max_hits, rows := min(rows, most))
-        if (count := place.item(counts)) < 0:
+        boxes, merits, count = group(max_hits, rows := min(rows, most))
+        if count < 0:
             max_hits = rows = -count
         elif count == rows < most:
             rows = most

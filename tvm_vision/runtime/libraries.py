@@ -94,6 +94,9 @@ class TorchPlace(ArrayPlace):
     def reshape(self, array: Array, shape: Sequence[Any]) -> Array:
         return (array.detach() if array.requires_grad else array).reshape(*shape or [()])
 
+    def leading(self, array: Array, count: int) -> Array:
+        return array.resize_(count, *array.shape[2:])
+
     def trim(self, array: Array, count: int) -> Array:
         is_small = not self.is_host and array.nbytes <= KEPT_PADDING_BYTES
         return array.resize_(count) if is_small else array.resize_(count).clone()
@@ -126,9 +129,6 @@ class TorchPlace(ArrayPlace):
 
     def to_numpy(self, array: Array) -> Any:
         return array.detach().cpu().numpy()
-
-    def item(self, array: Array) -> Any:
-        return array.item()
 
     def _require_memory(self, name: str, tensor: Array) -> None:
         if type(tensor).__torch_dispatch__ is not self._tensor.__torch_dispatch__:

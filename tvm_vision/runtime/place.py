@@ -31,6 +31,9 @@ class Runner(Protocol):
     def run_trimmed(self, arguments: Sequence[Any]) -> Array:
         """For an operator whose results are lists [1, N] and their length [1]: the list or lists, cut to that."""
 
+    def run_counted(self, arguments: Sequence[Any]) -> list[Any]:
+        """As `run`, but it waits for the last result, which is int32 [1], and gives that as an `int`."""
+
 
 class Place(ABC):
     """What a public function needs of the place where its arrays are."""
@@ -112,12 +115,8 @@ class ArrayPlace(Place):
     def reshape(self, array: Array, shape: Sequence[Any]) -> Array:
         return array.reshape(shape)
 
-    def item(self, array: Array) -> Any:
-        """Waits for an array's only element."""
-        return self.to_numpy(array).item()
-
     def leading(self, array: Array, count: int) -> Array:
-        """A view of the first `count` rows of the array's first item."""
+        """The first `count` rows of a result [1, N, ...], in its memory. The result itself is not to be used again."""
         return array[0, :count]
 
     def trim(self, array: Array, count: int) -> Array:

@@ -1,5 +1,6 @@
 """Running a compiled module on the arrays of one place."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,12 +22,13 @@ class NativeRunner:
         self._allocate = signature.allocation(allocators)
         self._allocate_list = signature.allocation([*allocators[:-1], None])
 
-    def run(self, arguments: Sequence[Any], is_trimmed: bool = False) -> Any:
+    def run(self, arguments: Sequence[Any], finish: Callable[[list[Array], int], Any] | None = None) -> Any:
+        """With `finish`, the module is given no array for its last result, and so waits for that and returns it."""
         shutdown.calls.append(None)
         try:
             if shutdown.has_begun:
                 shutdown.leave()
-            results = self._allocate_list(arguments) if is_trimmed else self._allocate(arguments)
+            results = self._allocate_list(arguments) if finish else self._allocate(arguments)
             if (outcome := self._call(*arguments, *results)) < 0:
                 outcome = self._try_again(outcome, arguments, results)
         except Exception:
@@ -34,15 +36,18 @@ class NativeRunner:
             raise
         finally:
             shutdown.calls.pop()
-        if not is_trimmed:
-            return results
-        if results[1] is None:
-            return self._place.trim(results[0], outcome)
-        return [self._place.trim(result, outcome) for result in results[:-1]]
+        return finish(results, outcome) if finish else results
 
     def run_trimmed(self, arguments: Sequence[Any]) -> Array:
-        """The module waits for the length and returns it, since it is given no array for it."""
-        return self.run(arguments, True)
+        return self.run(arguments, self._trimmed)
+
+    def run_counted(self, arguments: Sequence[Any]) -> list[Any]:
+        return self.run(arguments, _counted)
+
+    def _trimmed(self, results: list[Array], length: int) -> Array:
+        if results[1] is None:
+            return self._place.trim(results[0], length)
+        return [self._place.trim(result, length) for result in results[:-1]]
 
     def _try_again(self, outcome: int, arguments: Sequence[Any], results: Sequence[Any]) -> int:
         if outcome == NEEDS_COMPACT_COPIES:
@@ -103,6 +108,10 @@ def compacted(place: ArrayPlace, signature: Signature, arguments: Sequence[Any])
         else place.compact(parameter.called, value)
         for parameter, value in zip(signature.arguments, arguments, strict=True)
     ]  # fmt: skip
+
+
+def _counted(results: list[Array], bits: int) -> list[Any]:
+    return [*results[:-1], ctypes.c_int32(bits).value]
 
 
 def _is_numpy(value: Any) -> bool:

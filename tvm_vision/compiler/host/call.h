@@ -2,7 +2,7 @@
 //
 // It checks the arguments, takes scratch memory from their library's allocator, sends constants after them to the
 // device, and runs `main`. `stream` may be None for tvm-ffi's current one, and `scratch` for that allocator's. If the
-// last result, a single int32, is None, the call waits for it and returns it. It remembers nothing.
+// last result, a single int32, is None, the call waits for it and returns it as a uint32. It remembers nothing.
 //
 // A negative number says why nothing was run: it is an Outcome, or else the words of scratch to call again with.
 #pragma once
@@ -90,7 +90,9 @@ class Call {
     TVMFFIAny nothing = {};
     int status = __tvm_ffi_main(nullptr, values, kCount + 1, &nothing);
     borrowed.give_back();  // Before the wait, when the host has nothing else to do.
-    return status ?: returns_length ? mailbox.wait(length) : 0;
+    if (!status && returns_length) status = mailbox.wait(length);
+    length = uint32_t(length);
+    return status;
   }
 
  private:

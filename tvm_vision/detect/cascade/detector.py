@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from tvm_vision.api import checks
-from tvm_vision.api.call import call
+from tvm_vision.api.call import call, runner
 from tvm_vision.api.cascade_batch import PackedCascade, check_levels
 from tvm_vision.api.integral import integral_image
 from tvm_vision.api.kinds import Array
@@ -126,8 +126,8 @@ class Cascade:
         found = [hits for _, hits in self._scan(place, image, scans)]
         hits = found[0] if len(found) == 1 else place.from_numpy(np.concatenate(list(map(place.to_numpy, found))))
 
-        def group(*limits: int) -> list[Array]:
-            return call(place, "group_cascade_hits", hits, *size, *grids, threshold, *limits)
+        def group(*limits: int) -> list[Any]:
+            return runner(place, "group_cascade_hits", {}).run_counted((hits, *size, *grids, threshold, *limits))
 
         return all_groups(place, group, min(plan.windows, _USUAL_HITS), threshold)
 

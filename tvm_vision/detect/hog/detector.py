@@ -49,5 +49,5 @@ def hog_detect(
         structural_options(params, win_stride, channels),
     )
     search = scale, padding, hit_threshold, group_threshold
-    detect, windows = prepare(place, frames, (width, height), svm, params, options, search)
-    return all_groups(place, lambda _, max_output: detect(max_output), windows, group_threshold)
+    module, arguments, windows = prepare(place, frames, (width, height), svm, params, options, search)
+    return all_groups(place, lambda _, rows: module.run_counted((*arguments, rows)), windows, group_threshold)
