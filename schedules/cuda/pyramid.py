@@ -33,7 +33,7 @@ class PyramidConfig:
     candidates: ClassVar = {
         "warps": (2, 4, 8),
         "rows_in_flight": (2, 4, 8),
-        "resident": (4, 8, 16),
+        "resident": (4, 8, 16, 24),
         "spread": (1, 2, 3),
     }
 
@@ -61,9 +61,10 @@ def _fill(
 ) -> None:
     """Fills this thread's column of a tile, which begins at an index of the atlas."""
     (*picture, top, x), depth, (width, channels) = origin, request.shape[-1], request.image.shape[-2:]
-    *sources, weight = request.column_tap(level, x, ir.let)
+    tap = request.column_tap(level, x, ir.let)
     # With the addresses of its two columns at hand, a thread needs one instruction for that of a pixel.
-    column = Tap(*(ir.let(ir.address(request.image[*picture, 0, source, 0])) for source in sources), weight)
+    left, right = (ir.let(ir.address(request.image[*picture, 0, source, 0])) for source in (tap.first, tap.second))
+    column = Tap(left, right, tap.weight)
     own_row, pitch = request.row_tap(level, top + block.lane, ir.let), ir.let(cast(width * channels, "uint32"))
     rows = ir.let(select(x < level.right, tirx.min(level.bottom - top, WARP), 0))
 
