@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 _HAAR_FACES = cv2.data.haarcascades + "haarcascade_frontalface_default.xml"
+_SECONDS, _TURN_SECONDS, _LEAST_TURNS = 4, 0.02, 5
 
 
 class Pair(NamedTuple):
@@ -122,6 +124,15 @@ WORKLOADS: dict[str, Callable[[], Pair]] = {
 }
 
 
+def _in_turns(pair: Pair) -> list[float]:
+    """Our median and the peer's. Short turns share out the noise of other work on the machine."""
+    turns: list[list[float]] = []
+    end = time.perf_counter() + _SECONDS
+    while len(turns) < _LEAST_TURNS or time.perf_counter() < end:
+        turns.append([wall_time(call, lambda: None, _TURN_SECONDS) for call in (pair.ours, pair.peer)])
+    return np.median(turns, 0).tolist()
+
+
 def measure(names: Sequence[str]) -> dict[str, Any]:
     frames = [{"name": row.name, **row.compile().measure(lambda: None)} for row in FRAMES if row.name in names]
     rows = []
@@ -129,9 +140,7 @@ def measure(names: Sequence[str]) -> dict[str, Any]:
         print(f"measuring {name}", file=sys.stderr, flush=True)
         pair = WORKLOADS[name]()
         require(pair.agree(pair.ours(), pair.peer()), f"{name}: the results differ")
-        # Taking turns shares out the noise of other work on the machine.
-        turns = [[wall_time(call, lambda: None, seconds=0.4) for call in (pair.ours, pair.peer)] for _ in range(5)]
-        us, peer_us = np.median(turns, 0).tolist()
+        us, peer_us = _in_turns(pair)
         rows.append({"name": name, **compared({"us": us}, {pair.peer_name: {"us": peer_us}})})
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
     libraries = {"NumPy": np, "PyTorch": torch, "onnxruntime": onnxruntime, "OpenCV": cv2}
