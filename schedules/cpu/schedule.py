@@ -26,7 +26,7 @@ class CpuSchedule(TargetSchedule):
         schedule.parallel(schedule.fuse(*loops[: max(len(loops) - 1, 1)]))
 
     def finish(self, body: tirx.Stmt) -> tirx.Stmt:
-        return _on_stack(tvm_ffi.structural_map(body, [(tirx.Mul, _unfused), (tirx.AttrStmt, _unrolled_by_tvm)]))
+        return _on_stack(tvm_ffi.structural_map(body, [(tirx.Mul, _unfused)]))
 
 
 def _on_stack(body: tirx.Stmt) -> tirx.Stmt:
@@ -39,13 +39,6 @@ def _on_stack(body: tirx.Stmt) -> tirx.Stmt:
 
     tvm_ffi.structural_walk(body, (tirx.AllocBuffer, move))
     return substitute(body, moved)
-
-
-def _unrolled_by_tvm(scope: tirx.AttrStmt) -> tirx.Stmt:
-    """TVM's LLVM back end takes no hint to unroll a loop, and warns of each."""
-    if scope.attr_key != "pragma_unroll_explicit":
-        return scope
-    return tirx.AttrStmt(scope.node, scope.attr_key, tirx.const(1), scope.body)
 
 
 def _unfused(product: Expr) -> Expr:

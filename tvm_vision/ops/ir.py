@@ -138,8 +138,8 @@ def include(statement: tirx.Stmt) -> None:
 @contextmanager
 def aside() -> Iterator[IRBuilder]:
     """Collects statements without adding them to the program. The builder's `get` returns them, for `include`."""
-    # Unrolling is left to the back end, which keeps TVM's passes quick and the CUDA source short.
-    with IRBuilder() as builder, T.attr(tirx.const(0), "pragma_unroll_explicit", 0):
+    # A builder needs a scope to put statements in. No pass knows this attribute.
+    with IRBuilder() as builder, T.attr(tirx.const(0), "aside", 0):
         yield builder
 
 

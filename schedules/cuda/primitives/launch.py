@@ -79,6 +79,8 @@ def kernel(blocks: Expr, threads: int, resident: int = 1) -> Iterator[Block]:
         T.attr(index, "thread_extent", grid),
         T.attr(thread, "thread_extent", threads),
         T.attr(tirx.const(0), "tirx.launch_bounds_min_blocks_per_sm", resident),
+        # Unrolling is left to NVRTC, which keeps TVM's passes quick and the source short.
+        T.attr(tirx.const(0), "pragma_unroll_explicit", 0),
     ):
         block.lay_out_shared()
         ir.include(body.get())
