@@ -137,6 +137,15 @@ def test_a_graph_has_the_kernels_of_a_direct_call():
         assert kernels(cuda_source(tvm.compile(module, CUDA))) == kernels(direct)
 
 
+@pytest.mark.parametrize("operator", ["letterbox", "unletterbox", "multiclass_nms"])
+def test_kernels_take_only_scalars_that_tvms_runtime_can_pass(operator):
+    """It refuses any other type, but only when a GPU first launches the kernel."""
+    source = cuda_source(tvm.compile(sample_module(operator, is_symbolic=True)[0], CUDA))
+    parameters = ", ".join(re.findall(r"_kernel\w*\((.*)\) {", source)).split(", ")
+    types = {parameter.rsplit(" ", 1)[0] for parameter in parameters if "*" not in parameter}
+    assert {"int"} <= types <= {"int", "uint", "int64_t", "float", "double"}
+
+
 def test_sizes_past_the_limit_are_refused():
     def body(builder, boxes, table):
         return tv.relax.multiclass_nms(builder, boxes, table, 0.5, max_output=MAX_ELEMENTS)

@@ -101,7 +101,10 @@ class FitPictures(Request[te.Tensor]):
 
     def _axes(self, size: Pair, let: Let) -> tuple[Axis, Axis]:
         def axis(length: Expr, start: Expr, size: Expr) -> Axis:
-            return Axis(length, start, size, let((cast(length, "int64") << _POSITION_BITS) // cast(size, "int64")))
+            step = let((cast(length, "int64") << _POSITION_BITS) // cast(size, "int64"))
+            # A host holds that as a uint64, which TVM's runtime cannot pass to a kernel, so it goes in halves.
+            whole, fraction = (cast(let(cast(half, "uint32")), "int64") for half in (step >> _POSITION_BITS, step))
+            return Axis(length, start, size, (whole << _POSITION_BITS) + fraction)
 
         columns, rows = map(axis, size, *covered(self.convention, self.size, size, let))
         return columns, rows
