@@ -13,14 +13,14 @@ from .segments import Segments
 _WARPS = 4
 _IN_FLIGHT = 8
 _LONGEST = 1024
-_MOST_BATCHES = 20
-"""Of loads, in all passes together. Beyond that, sorting the row is quicker."""
+_SHORT, _FEW_ROWS = 128, 16
+_MOST_WANTED = 5
 
 
 def fits_warp_topk(rows: Segments) -> Expr:
-    """Whether `warp_topk` takes these rows."""
-    batches = tirx.max(tirx.ceildiv(rows.length, WARP * _IN_FLIGHT), 1)
-    return tirx.all(rows.length <= _LONGEST, rows.wanted <= _MOST_BATCHES // batches)
+    """Whether `warp_topk` takes these rows. Few or short ones are sorted in about the time of two passes."""
+    is_slow_to_sort = tirx.all(rows.length > _SHORT, rows.count > _FEW_ROWS)
+    return tirx.all(rows.length <= _LONGEST, rows.wanted <= select(is_slow_to_sort, _MOST_WANTED, 1))
 
 
 def warp_topk(rows: Segments, arch: str) -> None:
