@@ -18,7 +18,7 @@ _MOST_WANTED = 5
 
 
 def fits_warp_topk(rows: Segments) -> Expr:
-    """Whether `warp_topk` takes these rows. Few or short ones are sorted in about the time of two passes."""
+    """Whether `warp_topk` takes these rows. Each item costs a pass, so more than one pays only against a slow sort."""
     is_slow_to_sort = tirx.all(rows.length > _SHORT, rows.count > _FEW_ROWS)
     return tirx.all(rows.length <= _LONGEST, rows.wanted <= select(is_slow_to_sort, _MOST_WANTED, 1))
 
