@@ -87,7 +87,7 @@ def test_topk(on, rng, shape, k):
 def test_the_first_few_of_short_rows(once, rng, dtype):
     """On both sides of where CUDA stops giving a row to a warp. The least and the greatest key each fill a row."""
     few = [(1, 1), (20, 20), (33, 7), (129, 2), (256, 20), (256, 21), (257, 10), (1000, 5), (1024, 6), (1025, 1)]
-    many = [(1, 1), (33, 1), (128, 2), (129, 2), (256, 5), (257, 5), (1024, 5), (1024, 6), (1025, 1)]
+    many = [(1, 1), (48, 1), (49, 1), (49, 5), (256, 5), (257, 5), (1024, 5), (1024, 6), (1025, 1)]
     for rows, length, k in [*((16, *case) for case in few), *((17, *case) for case in many)]:
         x = values(rng, (rows, length), dtype)
         x[:2] = np.array([[np.nan], [-np.inf]] if dtype == "float32" else [[np.iinfo(dtype).max], [0]], dtype)

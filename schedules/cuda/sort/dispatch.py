@@ -26,11 +26,12 @@ from .long_topk import LongTopk
 from .merge_sort import MergeSort
 from .radix_sort import radix_sort
 from .segments import Segments
-from .warp_topk import fits_warp_topk, warp_topk
+from .warp_topk import warp_topk
 
 _SHORT = 48
 _COUNTED_ROWS = 16
 _MERGED_RUNS = 32
+_WARP_LENGTH, _WARP_WANTED = 1024, 5
 
 
 @CudaSchedule.program(Sort)
@@ -50,7 +51,7 @@ def sort(request: Sort, schedule: CudaSchedule) -> list[te.Tensor]:
         long_topk = LongTopk(program, rows, schedule) if request.top_k is not None and bits <= 32 else None
         with ir.cases() as case:
             if request.top_k is not None:
-                with case(ir.host_let(fits_warp_topk(rows))):
+                with case(ir.host_let(_suits_a_warp(rows))):
                     warp_topk(rows.evaluated(), schedule.arch)
             if long_topk:
                 with case(ir.host_let(long_topk.fits)):
@@ -101,6 +102,12 @@ def sort_rows(program: ir.Program, rows: Segments, schedule: CudaSchedule, singl
         with case():
             may_be_used = tirx.all(rows.length > (tiles[-1].size if tiles else 0), tirx.Not(_is_sparse(rows, config)))
             radix_sort(program, rows, config.pass_tile, may_be_used)
+
+
+def _suits_a_warp(rows: Segments) -> Expr:
+    """Each wanted item costs `warp_topk` a pass. Counting ranks few rows in about two, and very short rows in less."""
+    most = select(rows.count <= _COUNTED_ROWS, 1, select(rows.length <= _SHORT, 0, _WARP_WANTED))
+    return tirx.all(rows.length <= _WARP_LENGTH, rows.wanted <= most)
 
 
 def _is_sparse(rows: Segments, config: SortConfig) -> Expr:

@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, select
+from tvm_vision.ops.expr import select
 from tvm_vision.ops.keys import last_key, precedes
 
 from ..primitives.launch import WARP, kernel
@@ -12,15 +12,6 @@ from .segments import Segments
 
 _WARPS = 4
 _IN_FLIGHT = 8
-_LONGEST = 1024
-_SHORT, _FEW_ROWS = 128, 16
-_MOST_WANTED = 5
-
-
-def fits_warp_topk(rows: Segments) -> Expr:
-    """Whether `warp_topk` takes these rows. Each item costs a pass, so more than one pays only against a slow sort."""
-    is_slow_to_sort = tirx.all(rows.length > _SHORT, rows.count > _FEW_ROWS)
-    return tirx.all(rows.length <= _LONGEST, rows.wanted <= select(is_slow_to_sort, _MOST_WANTED, 1))
 
 
 def warp_topk(rows: Segments, arch: str) -> None:
