@@ -159,13 +159,25 @@ def test_multiclass(on, rng, options):
     on.check("multiclass_nms", boxes, values, 0.5, **options)
 
 
-@pytest.mark.parametrize("survivors", [255, 256, 257])
-def test_about_as_many_survivors_as_a_block_has_threads(on, rng, survivors):
-    values = np.zeros((2, 5, 300), "float32")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_classes_with_about_as_many_contenders_as_a_warp_has_lanes(on, rng, dtype):
+    """They overlap and tie, and lie far apart among the boxes."""
+    n, counts = 11000, [32, 0, 33, 1, 31, 70, 2]
+    boxes, values = chain(40)[rng.integers(40, size=n)].astype(dtype), np.zeros((1, n, len(counts)), dtype)
+    for c, count in enumerate(counts):
+        values[0, [n - 1, *rng.choice(n - 1, count, replace=False)][:count], c] = rng.integers(1, 5, count)
+    on.check("multiclass_nms", boxes[None], values, 0.5, score_threshold=0.5)
+    on.check("multiclass_nms", boxes[None], values, 0.5, score_threshold=0.5, max_per_class=3)
+
+
+@pytest.mark.parametrize(("classes", "survivors"), [(120, 256), (120, 257), (300, 511), (300, 512), (300, 513)])
+def test_about_as_many_survivors_as_one_block_ranks(on, rng, classes, survivors):
+    values = np.zeros((2, 5, classes), "float32")
     for image in values:
         image.flat[rng.choice(image.size, survivors, replace=False)] = rng.integers(1, 9, survivors)
     boxes = np.stack([chain(5)] * 2)
-    assert on.check("multiclass_nms", boxes, values, 0.9, score_threshold=0.5).count.tolist() == [survivors] * 2
+    found = on.check("multiclass_nms", boxes, values, 0.9, score_threshold=0.5, max_output=600)
+    assert found.count.tolist() == [survivors] * 2
     on.check("multiclass_nms", boxes, values, 0.9, score_threshold=0.5, max_output=100)
 
 
@@ -186,9 +198,9 @@ def test_a_class_with_more_contenders_than_its_share_of_memory(once, rng):
     assert found.classes.tolist() == [[400] * 4 + [7] * 5]
 
 
-def test_more_classes_than_blocks(once, rng):
+def test_more_classes_than_warps(once, rng):
     boxes = np.stack([clustered_boxes(rng, 9) for _ in range(30)])
-    once.check("multiclass_nms", boxes, scores(rng, 30, 9, 37), 0.5, score_threshold=0.9, max_output=20)
+    once.check("multiclass_nms", boxes, scores(rng, 30, 9, 150), 0.5, score_threshold=0.9, max_output=20)
 
 
 @pytest.mark.parametrize("agnostic", [False, True])

@@ -1,6 +1,6 @@
 """Merging the classes' survivors into one table of detections for each image, in one launch after `trimmed`.
 
-An image's first block pads its table. If it has a thread for each survivor, it also ranks them all. Otherwise each
+An image's first block pads its table. If the survivors are few, it also ranks them all. Otherwise each
 class's own blocks rank its survivors, by searching the other classes' sorted lists.
 """
 
@@ -19,7 +19,10 @@ from ..primitives.launch import WARP, Block, kernel
 from ..primitives.warp import ballot
 from ..schedule import CudaSchedule
 from .per_class import ClassesConfig
-from .trim_survivors import trimmed
+from .trim_survivors import has_many_lists, trimmed
+
+_FEW_AMONG_MANY = 512
+"""Searching many lists is slow, so one block then ranks up to so many survivors. Otherwise it takes one a thread."""
 
 
 @CudaSchedule.program(MergeClasses)
@@ -46,23 +49,26 @@ class _Image:
     def __init__(self, block: Block, request: MergeClasses, table: DetectionTable, b: Expr) -> None:
         self._block, self._table, self._b, self._scan = block, table, b, BlockScan(block)
         self._survivors, self._limit, self._classes = request.survivors, request.limit, request.scores.shape[2]
+        self._room = max(block.threads, _FEW_AMONG_MANY)
+        self._few = ir.let(select(has_many_lists(request.survivors), self._room, block.threads))
 
     def pad_and_rank_few(self) -> None:
         block, table, b, (keys, indices, _) = self._block, self._table, self._b, self._survivors
-        total, c, slot = self._assign_survivors()
-        with ir.when(total <= block.threads):
-            all_keys = block.shared("keys", block.threads, dtype_of(keys))
-            all_indices = block.shared("indices", block.threads, "int32")
-            with ir.when(block.thread < total):
-                all_keys[block.thread], all_indices[block.thread] = keys[b, c, slot], indices[b, c, slot]
+        total, listed = self._list_survivors()
+        with ir.when(total <= self._few):
+            all_keys = block.shared("keys", self._room, dtype_of(keys))
+            all_indices = block.shared("indices", self._room, "int32")
+            for own in block.share(total):
+                c, slot = ir.let(listed[own, 0]), ir.let(listed[own, 1])
+                all_keys[own], all_indices[own] = keys[b, c, slot], indices[b, c, slot]
             block.sync()
-            with ir.when(block.thread < total):
-                key, index, rank = ir.let(all_keys[block.thread]), ir.let(all_indices[block.thread]), ir.variable(0)
+            for own in block.share(total):
+                key, index, rank = ir.let(all_keys[own]), ir.let(all_indices[own]), ir.variable(0)
                 for other in ir.loop(total):
-                    tie_index = _tie_index(index, other < block.thread)
+                    tie_index = _tie_index(index, other < own)
                     rank.value += cast(precedes(all_keys[other], all_indices[other], key, tie_index), "int32")
                 with ir.when(rank.value < self._limit):
-                    table.write(b, rank.value, index, c)
+                    table.write(b, rank.value, index, ir.let(listed[own, 0]))
         for row in block.share(total, self._limit):
             table.pad(b, row)
         with ir.when(block.thread == 0):
@@ -73,7 +79,7 @@ class _Image:
         block, b, (keys, indices, counts) = self._block, self._b, self._survivors
         add_up, count, base = LaneSums(block), ir.let(counts[b, c]), ir.variable(part * WARP)
         with ir.when(base.value < count):
-            base.value = select(self._total() <= block.threads, count, base.value)
+            base.value = select(self._total() <= self._few, count, base.value)
         with ir.repeat(base.value < count):
             slot = ir.let(tirx.min(base.value + block.lane, count - 1))
             key, index, before = ir.let(keys[b, c, slot]), ir.let(indices[b, c, slot]), ir.variable(0)
@@ -96,20 +102,20 @@ class _Image:
             part.value += self._survivors.counts[self._b, c]
         return self._scan(part.value)[1]
 
-    def _assign_survivors(self) -> tuple[Expr, Expr, Expr]:
-        """The number of survivors, and this thread's survivor as a class and a slot if there is a thread for each."""
+    def _list_survivors(self) -> tuple[Expr, ir.Array]:
+        """The number of survivors, and if they are few, the class and the slot of each."""
         block, total = self._block, ir.variable(0)
-        assigned = block.shared("assigned", (block.threads, 2), "int32")
+        listed = block.shared("listed", (self._room, 2), "int32")
         for base in ir.loop(0, self._classes, block.threads):
             c = base + block.thread
             count = ir.let(tirx.if_then_else(c < self._classes, self._survivors.counts[self._b, c], 0))
             before, added = self._scan(count)
-            with ir.when(total.value + added <= block.threads):
+            with ir.when(total.value + added <= self._few):
                 for slot in ir.loop(count):
-                    assigned[total.value + before + slot, 0], assigned[total.value + before + slot, 1] = c, slot
+                    listed[total.value + before + slot, 0], listed[total.value + before + slot, 1] = c, slot
             total.value += added
         block.sync()
-        return ir.let(total.value), assigned[block.thread, 0], assigned[block.thread, 1]
+        return ir.let(total.value), listed
 
 
 def _tie_index(index: Expr, is_lower_class: Expr) -> Expr:

@@ -1,8 +1,9 @@
 """Suppression in every class of every image, in two or three launches whatever the number of contenders.
 
-The first marks the scores that pass. The second gives each class a block, which gathers its contenders, sorts them
-and suppresses until it has enough. Where room for all of a class's boxes in every block would take too much memory,
-the classes that overflow a smaller room are left to a third launch, of fewer blocks.
+The first marks the scores that pass. In the second, each block has some classes. Its warps settle the small ones side
+by side. For each other, the block gathers the contenders, sorts them and suppresses until it has enough. Where room for
+all of a class's boxes in every block would take too much memory, the classes that overflow a smaller room are left to a
+third launch, of fewer blocks.
 """
 
 from typing import ClassVar
@@ -22,11 +23,12 @@ from ..primitives.comparison_rank import count_before
 from ..primitives.launch import WARP, Block, each, kernel
 from ..primitives.warp import ballot, sync_warp
 from ..schedule import CudaSchedule
+from .small_class import SmallClasses
 from .warp_greedy import BoxTile, Contender, first_bits, settle
 
 _SLOTS, _SCORES_PER_SLOT = 14_000_000, 10
 """The blocks have room for so many contenders in all, or for one in so many scores if that is more."""
-_OVERFLOWED = -1
+_UNSETTLED = -1
 
 
 @attrs.frozen
@@ -34,8 +36,8 @@ class ClassesConfig:
     marked_classes: int = 16
     """How many classes a warp tests, for its 32 boxes."""
     tile: TileShape = TileShape(256, 4)
-    blocks: int = 1056
-    """The most classes that are worked on at once, before `Device.scaled`."""
+    blocks: int = 528
+    """The most that share the classes, before `Device.scaled`. More even out large classes, but slow small ones."""
     merge_threads: int = 256
     merge_blocks: int = 4
     """How many blocks of the merge each class gets, or more where there are few classes."""
@@ -44,6 +46,7 @@ class ClassesConfig:
     candidates: ClassVar = {
         "marked_classes": (4, 8, 16),
         "tile": (TileShape(256, 4), TileShape(512, 2)),
+        "blocks": (528, 1056),
         "merge_threads": (256, 512, 1024),
         "merge_blocks": (1, 2, 4),
         "merge_ways": (2, 4),
@@ -71,17 +74,26 @@ def suppress_classes(request: SuppressClasses, schedule: CudaSchedule) -> Surviv
             room = ir.host_let(select(launch == 0, small, n))
             with kernel(blocks, config.tile.threads, resident=1024 // config.tile.threads) as block:
                 own = (ir.Array(array.buffer, (blocks, 2, room)) for array in (keys, indices))
-                contenders, greedy = _Contenders(block, config.tile, *own), _Greedy(block, request)
+                tile = BoxTile(block, block.threads, request.overlap, dtype_of(request.boxes))
+                contenders, greedy = _Contenders(block, config.tile, *own), _Greedy(block, request, tile)
+                by_warp, segments = SmallClasses(block, request, tile), select(launch == 0, batch * classes, 0)
+                for segment in ir.loop(block.index + block.warp * blocks, segments, block.warps * blocks):
+                    b, c = ir.let(segment // classes), ir.let(segment % classes)
+                    found = by_warp.gather(marks, b, c)
+                    kept = by_warp.run(b, c, ir.let(select(found <= WARP, found, 0)), kept_keys, kept_indices)
+                    with ir.when(block.lane == 0):
+                        counts[b, c] = select(found <= WARP, kept, _UNSETTLED)
+                block.sync()
                 for segment in ir.loop(block.index, batch * classes, blocks):
                     b, c = ir.let(segment // classes), ir.let(segment % classes)
-                    with ir.when(tirx.if_then_else(launch == 0, True, counts[b, c] == _OVERFLOWED)):
+                    with ir.when(counts[b, c] == _UNSETTLED):
                         found = contenders.gather(marks.shape[2], lambda word: marks[b, c, word])
                         count = ir.let(select(found <= room, found, 0))
                         with ir.when(count > 0):
                             contenders.sort(count, lambda index: score_key(ir.let(request.scores[b, index, c])))
                         kept = greedy.run(b, c, count, contenders, kept_keys, kept_indices)
                         with ir.when(block.thread == 0):
-                            counts[b, c] = select(found <= room, kept, _OVERFLOWED)
+                            counts[b, c] = select(found <= room, kept, _UNSETTLED)
     return Survivors(kept_keys.tensor, kept_indices.tensor, counts.tensor)
 
 
@@ -211,9 +223,8 @@ class _Contenders:
 class _Greedy:
     """Suppression by one block, a box to a thread. Boxes are tested only against those that were kept."""
 
-    def __init__(self, block: Block, request: SuppressClasses) -> None:
-        self._block, self._request = block, request
-        self._tile = BoxTile(block, block.threads, request.overlap, dtype_of(request.boxes))
+    def __init__(self, block: Block, request: SuppressClasses, tile: BoxTile) -> None:
+        self._block, self._request, self._tile = block, request, tile
         self._survivors = block.shared("survivors", block.warps, "uint32")
 
     def run(self, b: Expr, c: Expr, count: Expr, contenders: _Contenders, keys: ir.Array, indices: ir.Array) -> Expr:

@@ -22,10 +22,15 @@ _FEW_CLASSES, _FEW_LISTS = 128, 1024
 """Up to these, in an image and in all, the merge is quicker than one more launch."""
 
 
+def has_many_lists(survivors: Survivors) -> Expr:
+    batch, classes = survivors.counts.shape
+    return tirx.any(classes > _FEW_CLASSES, batch * classes > _FEW_LISTS)
+
+
 def trimmed(survivors: Survivors, k: Expr) -> Survivors:
     keys, indices, counts = survivors
     batch, classes, longest = keys.shape
-    pays = tirx.all(k > 0, tirx.any(classes > _FEW_CLASSES, batch * classes > _FEW_LISTS))
+    pays = tirx.all(k > 0, has_many_lists(survivors))
     with ir.Program("trim_survivors") as program:
         shortened = program.array("trimmed_counts", counts.shape, "int32")
         with ir.when(pays), kernel(batch, _THREADS) as block:
