@@ -57,9 +57,11 @@ def cascade_hits(request: CascadeHits, schedule: CudaSchedule) -> te.Tensor:
                 room = min(room, (schedule.shared_bytes - _OTHER_SHARED_BYTES) // _CELL_BYTES)
                 launch = kernel(request.shape[0], config.warps * WARP, config.resident_warps // config.warps)
                 with case(layout.cells <= room if room else None), launch as block:
-                    tile = Tile(*map(ir.let, request.tile(block.index)))
+                    # From a pyramid's smallest level to its largest, which is slightly quicker on photographs.
+                    number = ir.let(request.shape[0] - 1 - block.index)
+                    tile = Tile(*map(ir.let, request.tile(number)))
                     tables = _Copy(request, tile, block, records, room) if room else _Tables(request, tile)
-                    _Job(request, block, tile, tables, config.few).run(hits, failed)
+                    _Job(request, block, tile, tables, config.few).run(number, hits, failed)
         drop_skipped(request, schedule, hits, failed)
     return hits.tensor
 
@@ -159,14 +161,14 @@ class _Job:
         self._normalisers = block.shared("normalisers", (TILE, WARP), "float32")
         self._subtotals = block.shared("subtotals", (block.warps, self._slots, WARP), "float64")
 
-    def run(self, hits: ir.Array, failed: ir.Array) -> None:
+    def run(self, number: Expr, hits: ir.Array, failed: ir.Array) -> None:
         block, stage = self._block, ir.variable(0)
         self._drop_flat()
         left, count = ir.variable(self._left[block.lane]), ir.variable(TILE * TILE)
         with ir.repeat(stage.value < self._request.stages.count, count.value > self._few):
             self._try(stage.value, left.value)
             with ir.when(stage.value == 0):
-                self._skip(left.value, failed)
+                self._skip(left.value, number, failed)
             left.value = self._left[block.lane]
             count.value = warp_reduce(count_bits(left.value), operator.add)
             stage.value += 1
@@ -176,7 +178,7 @@ class _Job:
         for row in self._rows():
             word = self._by_column(left.value, row)
             with ir.when(block.lane == 0):
-                hits[block.index, row] = word
+                hits[number, row] = word
 
     def _rows(self) -> Iterator[Expr]:
         """This warp's share."""
@@ -206,13 +208,13 @@ class _Job:
         atomic("Or", self._left[block.lane], own.value)
         block.sync()
 
-    def _skip(self, tried: Expr, failed: ir.Array) -> None:
+    def _skip(self, tried: Expr, number: Expr, failed: ir.Array) -> None:
         block, failures = self._block, ir.let(tried & ~self._left[self._block.lane])
         block.sync()  # Every warp has read what is left.
         for row in self._rows():
             word = self._by_column(failures, row)
             with ir.when(block.lane == 0):
-                failed[block.index, row] = word
+                failed[number, row] = word
             with ir.when(has_bit(skipped(word), block.lane)):
                 atomic("And", self._left[self._owner(block.lane, row)], ~bit(row))
         block.sync()
