@@ -1,5 +1,6 @@
 """HOG detection on a batch of frames, with results of a fixed shape."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tvm_vision.results import HogBoxes
@@ -12,7 +13,7 @@ from .frames import take_frames
 from .hog import structural_options, take_svm
 from .hog_params import PEOPLE, HogParams, side_pair
 from .kinds import Array, Constant, Size
-from .plans.hog import plan_windows
+from .plans.hog import Plan, plan_windows
 from .registry import operator
 
 
@@ -54,6 +55,7 @@ def prepare(
     params: HogParams,
     options: dict[str, Any],
     search: tuple[float, Size, float, int],
+    plan: Callable[..., Plan] = plan_windows,
 ) -> tuple[Runner, tuple[Any, ...], int]:
     """For checked frames: the module, its arguments but for `max_output`, and the number of windows in a frame.
 
@@ -62,6 +64,6 @@ def prepare(
     (scale, padding, hit_threshold, group_threshold), (svm, svm_dtype) = search, take_svm(place, svm, params)
     thresholds = checks.real("hit_threshold", hit_threshold), checks.integer("group_threshold", group_threshold)
     levels = side_pair("padding", padding, 0), float(checks.real("scale", scale, 1)), int(params.nlevels)
-    atlas, grids, windows = plan_windows(size, params.win_size, options["win_stride"], params.block_stride, *levels)
+    atlas, grids, windows = plan(size, params.win_size, options["win_stride"], params.block_stride, *levels)
     arguments = frames, *atlas, *grids, params.l2hys_threshold, svm, *thresholds
     return runner(place, "hog_detect_batch", {"svm_dtype": svm_dtype, **options}), arguments, windows

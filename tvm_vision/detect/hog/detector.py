@@ -1,12 +1,17 @@
 """Scoring every window of a pyramid, and grouping the hits."""
 
+import functools
+from typing import Any
+
 from tvm_vision.api import checks
 from tvm_vision.api.hog import structural_options
 from tvm_vision.api.hog_batch import prepare
 from tvm_vision.api.hog_params import PEOPLE, HogParams
 from tvm_vision.api.kinds import Array, Constant, Size
+from tvm_vision.api.plans.hog import Plan, plan_windows
 from tvm_vision.api.untraced import untraced
 from tvm_vision.detect.grouping import all_groups
+from tvm_vision.runtime.place import Place
 from tvm_vision.runtime.places import place_of
 
 
@@ -48,6 +53,14 @@ def hog_detect(
         place.reshape(image, (1, height, width, channels)),
         structural_options(params, win_stride, channels),
     )
-    search = scale, padding, hit_threshold, group_threshold
-    module, arguments, windows = prepare(place, frames, (width, height), svm, params, options, search)
+    search, plan = (scale, padding, hit_threshold, group_threshold), functools.partial(_plan, place)
+    module, arguments, windows = prepare(place, frames, (width, height), svm, params, options, search, plan)
     return all_groups(place, lambda _, rows: module.run_counted((*arguments, rows)), windows, group_threshold)
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(place: Place, *geometry: Any) -> Plan:
+    """With its tables at a place. Only a call that waits can use those: the cache may free them before a graph runs."""
+    (atlas, grids, windows), move = plan_windows(*geometry), place.from_numpy
+    grids = grids._replace(table=move(grids.table), scales=move(grids.scales))
+    return Plan(atlas._replace(levels=move(atlas.levels)), grids, windows)
