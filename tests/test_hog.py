@@ -10,8 +10,6 @@ import pytest
 import tvm_vision as tv
 from tests.backends import map_arrays, to_torch
 from tests.pictures import in_order, load, needs_opencv4
-from tvm_vision.api.call import call
-from tvm_vision.detect.hog import plan_scan
 from tvm_vision.runtime.places import place_of
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import linear_svm, picture
@@ -190,19 +188,6 @@ def test_a_picture_smaller_than_the_window(once, rng, width, height):
     assert once.check("hog", image).shape == (0, 3780)
     assert once.check("hog_scores", image, svm).size == 0
     assert [part.shape for part in once.check("hog_detect", image, svm, hit_threshold=-9)] == [(0, 4), (0,)]
-
-
-def test_the_module_that_stops_before_grouping(once, rng):
-    image, svm, params = picture(rng, 120, 150, 1), linear_svm(rng), tv.HogParams()
-    atlas, scales = plan_scan((120, 150), params.win_size, (8, 8), params.block_stride, (0, 0), 1.05, params.nlevels)
-    given = to_torch(image) if once.name == "gpu" else image
-    place = place_of(given, "image")
-    (table,) = place.to_numpy(call(place, "hog_detect", given, *atlas, scales, 0.2, svm, -0.4)[0])
-    hits = table[1 : 1 + table[0, 0]]
-    hits = hits[np.lexsort(hits.T[:2])]
-    expected = tv.reference.hog_detect(image, svm, hit_threshold=-0.4, group_threshold=0)
-    assert len(hits)
-    assert_same((hits[:, 2:4], hits[:, 6].view("float32")), (expected[0][:, :2], expected[1]), 1e-5)
 
 
 def test_an_empty_batch(once, rng):

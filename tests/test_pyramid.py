@@ -49,29 +49,11 @@ def _hits(rng, count):
     return (np.hstack([corner, size, size])[owner] + rng.integers(-6, 7, (count, 4))).astype("int32")
 
 
-def _grouped(boxes, scores, threshold, mean_dtype):
-    """By the module `group_boxes`, which takes any boxes."""
-    arguments = boxes, boxes[:, 0].argsort(), scores, threshold
-    *fields, (count,) = call(place_of(boxes, "boxes"), "group_boxes", *arguments, mean_dtype=mean_dtype)
-    return [field[:count] for field in fields]
-
-
-@pytest.mark.parametrize("mean_dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("count", "threshold"), [(0, 2), (1, 1), (300, 1), (1500, 3)])
-def test_grouping_equals_the_reference(rng, count, threshold, mean_dtype):
-    boxes, scores = _hits(rng, count) + np.int32([6, 6, 0, 0]), rng.normal(size=count)
-    means, sizes, best = _grouped(boxes, scores, threshold, mean_dtype)
-    expected, members = group_rectangles(boxes, threshold, mean_dtype, (9000, 9000))
-    np.testing.assert_array_equal(means, expected, strict=True)
-    assert sizes.tolist() == [len(group) for group in members]
-    assert best.tolist() == [scores[group].max() for group in members]
-
-
 @needs_opencv4
 @pytest.mark.parametrize("threshold", [1, 2, 5])
-def test_grouping_equals_opencv(rng, threshold):
-    boxes = _hits(rng, 3000)
-    means, sizes, _ = _grouped(boxes, np.zeros(len(boxes)), threshold, "float32")
+def test_the_reference_groups_as_opencv_does(rng, threshold):
+    boxes = _hits(rng, 1000) + np.int32([6, 6, 0, 0])
+    means, groups = group_rectangles(boxes, threshold, "float32", (9000, 9000))
     expected, members = cv2.groupRectangles(boxes.tolist(), threshold, 0.2)
     np.testing.assert_array_equal(means, expected)
-    np.testing.assert_array_equal(sizes, members.ravel())
+    np.testing.assert_array_equal([len(group) for group in groups], members.ravel())

@@ -10,18 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tvm import te
 
 import tvm_vision as tv
-from tvm_vision.api import checks
-from tvm_vision.api.call import call
-from tvm_vision.api.replay import replayed
 from tvm_vision.cli import main
 from tvm_vision.compiler.settings import tuned
 from tvm_vision.compiler.variant import Variant
-from tvm_vision.ops import DEFINITIONS
-from tvm_vision.ops.boxes import Box
-from tvm_vision.runtime.places import place_of
 
 RELEASED = Path(__file__).parent / "data" / "released"
 
@@ -94,18 +87,3 @@ def test_pickles_open_in_a_new_process():
     again = subprocess.check_output([sys.executable, "-c", code], input=(RELEASED / "objects.pickle").read_bytes())
     objects = tv.Cascade.load(RELEASED / "cascade.xml"), tv.HogParams(win_size=(24, 24))
     assert pickle.loads(again) == (*objects, tv.cascade_detect, tv.hog_detect, tv.train_cascade)
-
-
-def test_an_operator_written_as_the_manual_showed(monkeypatch):
-    def definition(inputs, schedule, *, dtype="float32"):
-        boxes = inputs.tensor("boxes", ["n", 4], dtype)
-        return {"widths": te.compute(boxes.shape[:1], lambda i: Box.at(boxes, i).x2 - Box.at(boxes, i).x1, "widths")}
-
-    @replayed
-    def box_width(boxes):
-        place = place_of(boxes, "boxes")
-        boxes, dtype = checks.tensor(place, "boxes", boxes, ("float32", "float64"), "N", 4)
-        return call(place, "box_width", boxes, dtype=dtype)[0]
-
-    monkeypatch.setitem(DEFINITIONS, "box_width", definition)
-    assert box_width(np.float32([[1, 1, 3, 4]])).tolist() == [2]

@@ -161,7 +161,7 @@ def test_of_equal_sizes_the_same_options_win_and_then_the_newest(write):
 
 @pytest.mark.parametrize(
     ("operator", "sibling"),
-    [("sort", "argsort"), ("batched_nms", "nms"), ("yolox_detect", "yolo_detect"), ("hog_detect", "hog_scores")],
+    [("sort", "argsort"), ("batched_nms", "nms"), ("yolox_detect", "yolo_detect"), ("hog", "hog_scores")],
 )
 def test_siblings_share_shipped_records(operator, sibling):
     found, expected = (choice.choose(Variant(name), "cuda:sm_90", "medium") for name in (operator, sibling))

@@ -30,7 +30,6 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "index_dtype": ("int64", "int32"),
     "layout": get_args(Layout),
     "letterbox": get_args(Letterbox),
-    "mean_dtype": ("float64", "float32"),
     "method": get_args(SoftMethod),
     "offset": get_args(Offset),
     "order": get_args(Order),

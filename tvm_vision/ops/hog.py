@@ -16,7 +16,7 @@ from tvm_vision.tables import HOG_MARGIN, Grid, Level
 
 from . import ir
 from .definition import Definition, Inputs, Request, Results, Schedule, register
-from .expr import STORED, Expr, cast, select, unravel
+from .expr import STORED, Expr, cast, select
 from .grids import Grids
 from .hit_groups import WORD, GroupHits
 from .hog_blocks import Blocks
@@ -106,67 +106,6 @@ class Scores(_Windows):
         return te.compute(self.grid, lambda *window: totals[window] + self.bias, "scores", STORED)
 
 
-@attrs.frozen(eq=False)
-class Hits(Request[te.Tensor]):
-    """The windows of an atlas that lie within one padded level, and score at least the threshold.
-
-    The result is int32 [1, 1 + windows, 8]. Row 0 begins with the number of hits, so that one copy brings both to the
-    host. A `record` for each hit follows, in no fixed order, and the other rows are not written.
-    """
-
-    scores: te.Tensor
-    pyramid: Pyramid
-    scales: te.Tensor
-    """For each level, how many of the picture's pixels one of its own stands for."""
-    geometry: Geometry
-    threshold: Expr
-
-    @property
-    def shape(self) -> tuple[int, Expr, int]:
-        return 1, 1 + self.scores.shape[1] * self.scores.shape[2], 8
-
-    def passes(self, window: Expr) -> Expr:
-        """Whether a window scores enough. It is given by its row-major number, which indexes the scores directly."""
-        return self.scores[0, 0, window] >= self.threshold
-
-    def lies_in(self, level: Level, row: Expr, column: Expr) -> Expr:
-        """Whether a window is wholly inside a level's picture and its padding."""
-        (x, y), (width, height) = self._corner(level, row, column), self.geometry.win_size
-        pad_x, pad_y = _padding(level)
-        return tirx.all(x >= -pad_x, y >= -pad_y, x + width <= level.width + pad_x, y + height <= level.height + pad_y)
-
-    def record(self, number: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:
-        """The window's number, the level's number, the box (x, y, w, h), the bits of the score, and a zero.
-
-        Sorting by the first two, read as one int64, puts the hits in OpenCV's order.
-        """
-        window = *self._corner(self.pyramid.level(number), row, column), *self.geometry.win_size
-        box = (tirx.nearbyint(cast(value, "float64") * self.scales[number]) for value in window)
-        score = tirx.reinterpret("int32", self.scores[0, row, column])
-        return row * self.scores.shape[2] + column, number, *box, score, 0
-
-    def compute(self, schedule: Schedule) -> te.Tensor:
-        _, rows, columns = self.scores.shape
-        with ir.Program("hog_hits") as program:
-            result = program.array("hits", self.shape, "int32")
-            for _ in schedule.each(1):
-                for field in ir.loop(self.shape[2]):
-                    result[0, 0, field] = 0
-                for window in ir.loop(rows * columns):
-                    with ir.when(self.passes(window)):
-                        row, column = map(ir.let, unravel(window, (rows, columns)))
-                        for number in ir.loop(self.pyramid.levels.shape[0]):
-                            with ir.when(self.lies_in(self.pyramid.level(number), row, column)):
-                                result[0, 0, 0] += 1
-                                for field, value in enumerate(self.record(number, row, column)):
-                                    result[0, result[0, 0, 0], field] = value
-        return result.tensor
-
-    def _corner(self, level: Level, row: Expr, column: Expr) -> tuple[Expr, Expr]:
-        stride_x, stride_y = self.geometry.win_stride
-        return HOG_MARGIN + column * stride_x - level.x, HOG_MARGIN + row * stride_y - level.y
-
-
 def _padding(level: Level) -> tuple[Expr, Expr]:
     return level.x - level.left - HOG_MARGIN, level.y - level.top - HOG_MARGIN
 
@@ -229,22 +168,6 @@ def hog_scores(
     inputs: Inputs, schedule: Schedule, geometry: Geometry, *, channels: int = 1, svm_dtype: str = "float32"
 ) -> Results:
     return {"scores": _scores(inputs, schedule, _blocks_of_batch(inputs, geometry, channels, planar=True), svm_dtype)}
-
-
-@register
-@_with_geometry
-def hog_detect(
-    inputs: Inputs, schedule: Schedule, geometry: Geometry, *, channels: int = 1, svm_dtype: str = "float32"
-) -> Results:
-    """The windows of every level that pass the threshold. Grouping and clipping them is left to the caller."""
-    image = inputs.tensor("image", ["height", "width", channels], "uint8")
-    pyramid = Pyramid.declare(inputs, image, min(channels, 3), packed=channels > 1)
-    scales = inputs.tensor("scales", pyramid.levels.shape[:1], "float64", "constant")
-    atlas = schedule(pyramid)
-    atlases = te.compute((1, *pyramid.shape), lambda _, y, x, channel: atlas[y, x, channel], "batch_of_one")
-    blocks = _blocks_of_atlas(pyramid, atlases, geometry, inputs.scalar("l2hys_threshold", "float32"))
-    scores = _scores(inputs, schedule, blocks, svm_dtype)
-    return {"hits": schedule(Hits(scores, pyramid, scales, geometry, inputs.scalar("hit_threshold", "float32")))}
 
 
 @register

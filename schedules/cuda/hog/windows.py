@@ -1,4 +1,4 @@
-"""Descriptors, SVM scores and hits from HOG blocks, on the GPU."""
+"""Descriptors and SVM scores from HOG blocks, on the GPU."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,9 @@ from tvm import te, tirx
 
 from tvm_vision.ops import ir
 from tvm_vision.ops.expr import Expr, unravel
-from tvm_vision.ops.hog import Descriptors, Hits, Scores
-from tvm_vision.tables import Level
+from tvm_vision.ops.hog import Descriptors, Scores
 
-from ..primitives.bits import pop_bit
 from ..primitives.launch import WARP, Block, kernel
-from ..primitives.warp import ballot
 from ..schedule import CudaSchedule
 
 _STAGED_WEIGHTS = 10240
@@ -131,26 +128,3 @@ def _stage_weights(request: Scores, block: Block) -> Callable[[Expr, Expr, Expr]
                 staged[k, i * pitch + j] = weights[turn]
     block.sync()
     return lambda i, j, k: staged[k, i * pitch + j]
-
-
-@CudaSchedule.program(Hits)
-def hits(request: Hits, schedule: CudaSchedule) -> te.Tensor:
-    """Few windows pass, so only those look for their level. The whole warp helps, with a level to each lane."""
-    _, rows, columns = request.scores.shape
-    with ir.Program("hog_hits") as program:
-        result = program.array("hits", request.shape, "int32")
-        for field in schedule.each(request.shape[2]):
-            result[0, 0, field] = 0
-        windows, grid = ir.host_let(rows * columns), (rows, ir.host_let(columns))
-        with kernel(tirx.ceildiv(windows, _THREADS), _THREADS) as block:
-            own = ir.let(block.index * _THREADS + block.thread)
-            passed = ir.variable(ballot(tirx.all(own < windows, request.passes(tirx.min(own, windows - 1)))))
-            with ir.repeat(passed.value != 0):
-                row, column = map(ir.let, unravel(own - block.lane + pop_bit(passed), grid))
-                for number in ir.loop(block.lane, request.pyramid.levels.shape[0], WARP):
-                    level = Level(*map(ir.let, request.pyramid.level(number)))
-                    with ir.when(request.lies_in(level, row, column)):
-                        before = ir.let(tirx.call_extern("int32", "atomicAdd", tirx.address_of(result[0, 0, 0]), 1))
-                        for field, value in enumerate(request.record(number, row, column)):
-                            result[0, before + 1, field] = value
-    return result.tensor

@@ -12,20 +12,12 @@ from .atlas import NO_ATLAS, Atlas, Size, pack
 from .grids import Grids, grids_of
 
 
-class Scan(NamedTuple):
-    atlas: Atlas
-    scales: np.ndarray
-    """float64 [L]: how many of the picture's pixels one of each level's stands for."""
-
-
-@functools.lru_cache(maxsize=64)
-def plan_scan(
-    size: Size, window: Size, win_stride: Size, block_stride: Size, padding: Size, scale: float, nlevels: int
-) -> Scan:
-    """The levels to scan in a picture of this `size`. There are none if even the padded picture holds no window."""
-    pad_x, pad_y = _padding(padding, win_stride, block_stride)
+def _pyramid(
+    size: Size, window: Size, win_stride: Size, pad_x: int, pad_y: int, scale: float, nlevels: int
+) -> tuple[Atlas, np.ndarray]:
+    """The levels to scan, and each one's scale factor. There are none if even the padded image holds no window."""
     if 0 in size or size[0] + 2 * pad_x < window[0] or size[1] + 2 * pad_y < window[1]:
-        return Scan(NO_ATLAS, np.empty(0))
+        return NO_ATLAS, np.empty(0)
     scales, sizes = [1.0], [size]
     while scale > 1 and len(scales) < nlevels:
         factor = scales[-1] * scale
@@ -34,7 +26,7 @@ def plan_scan(
             break
         scales.append(factor)
         sizes.append((width, height))
-    return Scan(pack(sizes, (pad_x + HOG_MARGIN, pad_y + HOG_MARGIN), win_stride), np.array(scales))
+    return pack(sizes, (pad_x + HOG_MARGIN, pad_y + HOG_MARGIN), win_stride), np.array(scales)
 
 
 class Plan(NamedTuple):
@@ -47,12 +39,10 @@ class Plan(NamedTuple):
 def plan_windows(
     size: Size, window: Size, win_stride: Size, block_stride: Size, padding: Size, scale: float, nlevels: int
 ) -> Plan:
-    """The atlas of `plan_scan`, and where each level's windows are among the atlas's scores."""
-    atlas, scales = plan_scan(size, window, win_stride, block_stride, padding, scale, nlevels)
-    levels, (pad_x, pad_y) = (
-        [Level(*level) for level in atlas.levels.tolist()],
-        _padding(padding, win_stride, block_stride),
-    )
+    """The atlas of an image's pyramid, and where each level's windows are among the atlas's scores."""
+    pad_x, pad_y = _padding(padding, win_stride, block_stride)
+    atlas, scales = _pyramid(size, window, win_stride, pad_x, pad_y, scale, nlevels)
+    levels = [Level(*level) for level in atlas.levels.tolist()]
 
     def windows_in(pixels: int, axis: int) -> int:
         return (pixels - window[axis]) // win_stride[axis] + 1

@@ -1,8 +1,8 @@
 """Detection with HOG and a linear SVM: OpenCV's detector, and its files."""
 
-from tvm_vision.api.plans.hog import plan_scan, plan_windows
+from tvm_vision.api.plans.hog import plan_windows
 
 from .detector import hog_detect
 from .file import load_hog
 
-__all__ = ["hog_detect", "load_hog", "plan_scan", "plan_windows"]
+__all__ = ["hog_detect", "load_hog", "plan_windows"]
