@@ -8,8 +8,8 @@ from typing import Any, ClassVar, TypeVar
 import attrs
 from tvm import s_tir, tirx
 
-from tvm_vision.ops.definition import Request
-from tvm_vision.ops.expr import Expr
+from tvm_vision.language.definition import Request
+from tvm_vision.language.expr import Expr
 
 Config = TypeVar("Config")
 Result = TypeVar("Result")
@@ -38,12 +38,12 @@ class TargetSchedule(ABC):
         return register
 
     def config(self, kind: type[Config]) -> Config:
-        """A config with this schedule's `settings` applied. A value that is not among its `candidates` is ignored."""
+        """A config with this schedule's `settings` applied. A value that is not in its `search_space` is ignored."""
         self._consulted[kind] = None
         values = {}
         for field, logged in self.settings.get(kind.__name__, {}).items():
             if known := [
-                value for value in getattr(kind, "candidates", {}).get(field, ()) if _as_json(value) == logged
+                value for value in getattr(kind, "search_space", {}).get(field, ()) if _as_json(value) == logged
             ]:
                 values[field] = known[0]
             else:
@@ -57,7 +57,7 @@ class TargetSchedule(ABC):
         return [
             (kind.__name__, field, _as_json(value))
             for kind in self._consulted
-            for field, values in getattr(kind, "candidates", {}).items()
+            for field, values in getattr(kind, "search_space", {}).items()
             for value in values
             if value != getattr(kind(), field)
         ]

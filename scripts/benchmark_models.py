@@ -51,7 +51,7 @@ def main() -> int:
     device, rows = "cpu" if args.cpu else "cuda", {}
     for name in args.names or models.FAMILIES:
         print(f"measuring {name}", file=sys.stderr, flush=True)
-        rows[name] = measure(models, models.build(name, device=device), models.picture().to(device), args.calls)
+        rows[name] = measure(models, models.build(name, device=device), models.random_image().to(device), args.calls)
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1) + "\n")
     print(table(rows))

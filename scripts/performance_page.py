@@ -19,7 +19,7 @@ _FIRST = (
     "nms 100000",
     "multiclass_nms 32x8400x80, score 0.25, IoU 0.7",
     "box_iou 5000x5000",
-    "turned nms 2000",
+    "rotated nms 2000",
     "soft-nms 1000, gaussian",
     "proposal 38x63x9, batch 1",
     "fpn proposals, batch 1",

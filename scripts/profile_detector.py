@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tvm_vision.cli.devices import choose_place
-from tvm_vision.cli.pictures import read_picture
+from tvm_vision.cli.images import read_image
 from tvm_vision.detect.onnx_model import OnnxDetector
 
 _SECONDS = 1.5
@@ -39,23 +39,23 @@ def kernel_times(call: Callable[[], object], wait: Callable[[], object]) -> dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("picture", type=Path)
+    parser.add_argument("image", type=Path)
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--score-threshold", type=float, default=0.25)
     args = parser.parse_args()
-    detector, picture = OnnxDetector(args.model, args.target), read_picture(args.picture)
-    (pixels, _), wait, network = detector.inputs(picture), detector.device.sync, detector.machine["main"]
-    on_device = choose_place(args.target)[0].from_numpy(picture)
+    detector, image = OnnxDetector(args.model, args.target), read_image(args.image)
+    (pixels, _), wait, network = detector.inputs(image), detector.device.sync, detector.machine["main"]
+    on_device = choose_place(args.target)[0].from_numpy(image)
     calls: dict[str, Callable[[], object]] = {
         "network alone": lambda: network(pixels),
-        "from a picture on the device": lambda: detector(on_device, args.score_threshold),
-        "from a picture on the host": lambda: detector(picture, args.score_threshold),
+        "from an image on the device": lambda: detector(on_device, args.score_threshold),
+        "from an image on the host": lambda: detector(image, args.score_threshold),
     }
     for name, call in calls.items():
         print(f"{name:32} {median_time(call, wait):10.1f} us")
     if args.target.startswith("cuda"):
         kernels, theirs = (
-            kernel_times(call, wait) for call in (calls["from a picture on the device"], calls["network alone"])
+            kernel_times(call, wait) for call in (calls["from an image on the device"], calls["network alone"])
         )
         ours = {name: spent for name, spent in kernels.items() if name not in theirs}
         for name, spent in (*ours.items(), ("all kernels", sum(kernels.values()))):

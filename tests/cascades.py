@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import pytest
 
-from tests.pictures import in_order
+from tests.images import in_order
 
 FOLDER = Path(os.environ.get("HAARCASCADES") or cv2.data.haarcascades)
 SHIPPED = sorted(path.stem.removeprefix("haarcascade_") for path in FOLDER.glob("haarcascade_*.xml"))

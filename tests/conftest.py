@@ -115,7 +115,7 @@ def rng():
 
 @pytest.fixture(scope="session")
 def outside_data():
-    """Real pictures and network outputs, which are not ours to ship."""
+    """Real images and network outputs, which are not ours to ship."""
     if not (folder := os.environ.get("TEST_DATA")):
         pytest.skip("set TEST_DATA to the folder of real inputs")
     return Path(folder)

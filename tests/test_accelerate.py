@@ -75,7 +75,7 @@ def build(family):
     return model.to(DEVICE).eval()
 
 
-def pictures(*shapes, seed=0):
+def random_images(*shapes, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.rand(3, *shape, generator=generator).to(DEVICE) for shape in shapes]
 
@@ -106,10 +106,10 @@ def cuda_graph(request):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_stock_results_with_any_sizes_and_limits(family, cuda_graph):
-    model, images = build(family), pictures((64, 96), (150, 111), (40, 70))
+    model, images = build(family), random_images((64, 96), (150, 111), (40, 70))
     fast, heads = accelerate(model, cuda_graph=cuda_graph), getattr(model, "roi_heads", model)
     assert min(compare(fast, model, images)) > 5
-    assert min(compare(fast, model, torch.stack(pictures((70, 70), (70, 70))))) > 5
+    assert min(compare(fast, model, torch.stack(random_images((70, 70), (70, 70))))) > 5
     heads.nms_thresh, heads.score_thresh, heads.detections_per_img = 0.3, 0.3, 10**6
     assert max(compare(fast, model, images)) > 5
     heads.score_thresh = 1.0
@@ -117,7 +117,7 @@ def test_the_stock_results_with_any_sizes_and_limits(family, cuda_graph):
 
 
 def test_few_proposals_and_none(cuda_graph):
-    model, images = build("mask"), pictures((64, 96), (80, 64))
+    model, images = build("mask"), random_images((64, 96), (80, 64))
     fast = accelerate(model, cuda_graph=cuda_graph)
     model.roi_heads.nms_thresh, model.roi_heads.detections_per_img = 1.0, 200
     model.rpn.score_thresh, model.rpn.min_size = 0.7, 10
@@ -129,7 +129,7 @@ def test_few_proposals_and_none(cuda_graph):
 @pytest.mark.parametrize("family", ["faster", "mask", "keypoint", "fcos", "ssd"] if HAS_GPU else ["faster"])
 def test_under_autocast(family, cuda_graph):
     """The stock model decodes in half precision too, so boxes differ a little, and some are not kept."""
-    model, images = build(family), pictures((64, 96))
+    model, images = build(family), random_images((64, 96))
     fast = accelerate(model, cuda_graph=cuda_graph)
     for _ in range(2):
         with torch.no_grad(), torch.autocast(DEVICE, torch.float16):
@@ -141,7 +141,7 @@ def test_under_autocast(family, cuda_graph):
 
 
 def test_the_model_is_shared_and_left_as_it_was(cuda_graph):
-    model, images = build("faster"), pictures((64, 96))
+    model, images = build("faster"), random_images((64, 96))
     tables, fast = model.rpn.anchor_generator.cell_anchors, accelerate(model, cuda_graph=cuda_graph)
     with torch.inference_mode():
         first = fast(images)
@@ -156,7 +156,7 @@ def test_the_model_is_shared_and_left_as_it_was(cuda_graph):
     compare(fast, model, images)
     scorer.weight = nn.Parameter(-scorer.weight)
     compare(fast, model, images)
-    compare(copy.deepcopy(fast), model, pictures((64, 96), seed=1))
+    compare(copy.deepcopy(fast), model, random_images((64, 96), seed=1))
     assert_same(first, kept)
 
 
@@ -167,14 +167,14 @@ def test_graphs_are_bounded_and_serve_any_stream(cuda_graph):
     square, wide, tall = (64, 64), (64, 96), (96, 64)
     for seed, shapes in enumerate([[square], [wide], [tall], [wide, tall], [square], [tall, wide], [(64, 90)]]):
         with torch.cuda.stream(torch.cuda.Stream()), torch.inference_mode(seed % 2 == 0):
-            compare(fast, model, pictures(*shapes, seed=seed))
+            compare(fast, model, random_images(*shapes, seed=seed))
         assert not cuda_graph or len(fast._graphs._graphs) == min(seed + 1, 2)
 
 
 @needs_gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_waits_once(family, cuda_graph):
-    fast, images = accelerate(build(family), cuda_graph=cuda_graph), pictures((64, 96), (80, 64))
+    fast, images = accelerate(build(family), cuda_graph=cuda_graph), random_images((64, 96), (80, 64))
     fast(images)
     torch.cuda.set_sync_debug_mode("warn")
     try:
@@ -206,7 +206,7 @@ def test_what_we_do_not_know_is_refused(change, message):
     model = build("faster")
     fast = accelerate(model)
     change(model)
-    for call in (lambda: accelerate(model), lambda: fast(pictures((64, 64)))):
+    for call in (lambda: accelerate(model), lambda: fast(random_images((64, 64)))):
         with pytest.raises((TypeError, ValueError), match=message):
             call()
 

@@ -5,14 +5,14 @@ import torchvision
 
 import tvm_vision as tv
 from tests.test_nms import INF, NAN, A
-from tests.test_turned import BAR, TURNED, WRONG, coinciding
-from tvm_vision.selfcheck.samples import clustered_boxes, turned_boxes
+from tests.test_rotated import BAR, ROTATED, WRONG, coinciding
+from tvm_vision.selfcheck.samples import clustered_boxes, rotated_boxes
 
 
 @pytest.mark.parametrize(("n", "m"), [(0, 5), (5, 0), (1, 1), (31, 129), (32, 128), (97, 63), (300, 260)])
 def test_sizes_beside_a_tile(on, rng, n, m):
     on.check("box_iou", *np.split(clustered_boxes(rng, n + m), [n]))
-    on.check("box_iou", *np.split(turned_boxes(rng, n + m), [n]), **TURNED)
+    on.check("box_iou", *np.split(rotated_boxes(rng, n + m), [n]), **ROTATED)
 
 
 def test_it_equals_torchvision(either, rng):
@@ -23,19 +23,19 @@ def test_it_equals_torchvision(either, rng):
 def test_edges_that_coincide(either, rng):
     boxes, swapped = coinciding(rng, 200)
     for others in (boxes, swapped):
-        assert (either.box_iou(boxes, others, **TURNED).diagonal() == 1).all()
+        assert (either.box_iou(boxes, others, **ROTATED).diagonal() == 1).all()
 
 
 def test_boxes_with_no_area_overlap_nothing(once):
     upright = [A, [5, 5, 5, 5], [10, 10, 0, 0], [10, 0, 0, 10], [NAN, 0, 10, 10], [0, 0, 10, NAN], [-INF, 0, INF, 9]]
-    for boxes, options in ((np.float32(upright), {}), (np.float32([BAR, *WRONG]), TURNED)):
+    for boxes, options in ((np.float32(upright), {}), (np.float32([BAR, *WRONG]), ROTATED)):
         assert once.check("box_iou", boxes, boxes, **options).ravel().tolist() == [1] + [0] * (len(boxes) ** 2 - 1)
 
 
-def test_turned_boxes_on_a_coarse_grid(once, rng):
+def test_rotated_boxes_on_a_coarse_grid(once, rng):
     """Many of them meet at just an edge or a corner."""
     boxes = np.float32(rng.integers([0, 0, 1, 1, -8], [9, 9, 5, 5, 8], (300, 5)) * [1, 1, 2, 2, 45])
-    found = once.check("box_iou", boxes, boxes, **TURNED)
+    found = once.check("box_iou", boxes, boxes, **ROTATED)
     np.testing.assert_allclose(found, found.T, rtol=0, atol=1e-6)
 
 

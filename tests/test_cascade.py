@@ -11,10 +11,10 @@ import skimage.data
 import tvm_vision as tv
 from tests.backends import HAS_GPU, Backend, to_numpy, to_torch
 from tests.cascades import SHIPPED, assert_as_opencv, shipped
-from tests.pictures import in_order, load, needs_opencv4, noise
+from tests.images import in_order, load, needs_opencv4, noise
 from tvm_vision.detect.cascade import detector
 from tvm_vision.detect.cascade.model import ACCEPT_ALL, Node, Stage
-from tvm_vision.reference.cascade import stages_passed
+from tvm_vision.reference.cascade.detect import stages_passed
 from tvm_vision.selfcheck.samples.cascades import random_cascade, textures
 
 FACE = skimage.data.astronaut()[50:200, 150:300, ::-1]
@@ -34,7 +34,7 @@ def saved(tmp_path):
 def test_every_shipped_cascade_equals_opencv(name, saved):
     image, whole = skimage.data.astronaut()[:280, 60:400], tv.Cascade.load(shipped(name))
     assert_as_opencv(whole.detect(image, min_neighbors=0), shipped(name), image, min_neighbors=0)
-    # Few of these objects are in the picture, but every cascade's first stages let something through.
+    # Few of these objects are in the image, but every cascade's first stages let something through.
     start = tv.Cascade(whole.window, whole.stages[:4])
     assert assert_as_opencv(start.detect(image, scale=1.3), saved(start), image, scale=1.3)
 
@@ -56,10 +56,10 @@ def test_stumps_trees_and_tilted_features_find_a_face(either, name):
         "street100_gray.fullbody",
     ],
 )
-def test_real_pictures(outside_data, case):
+def test_real_images(outside_data, case):
     backend = Backend("gpu" if HAS_GPU else "cpu")
-    expected, (picture, name) = np.load(outside_data / "cascade_cv2.npz"), case.split(".")
-    image, cascade = load(outside_data, picture), tv.Cascade.load(shipped(name))
+    expected, (file, name) = np.load(outside_data / "cascade_cv2.npz"), case.split(".")
+    image, cascade = load(outside_data, file), tv.Cascade.load(shipped(name))
     scale = json.loads(str(expected[f"{case}/params"]))["scale_factor"]
     raw, _ = backend.cascade_detect(image, cascade, scale=scale, min_neighbors=0)
     np.testing.assert_array_equal(in_order(raw)[0], expected[f"{case}/raw_boxes"], strict=True)
@@ -83,7 +83,7 @@ def test_any_cascade_equals_the_reference(on, rng, window, size, tilted):
 
 
 def test_skipping_carries_across_tiles(on, rng):
-    """Stage 0 fails wherever the picture is dark, so the length of a dark run decides whether a hit follows it."""
+    """Stage 0 fails wherever the image is dark, so the length of a dark run decides whether a hit follows it."""
     brightness = Node(ACCEPT_ALL.trees[0].feature, 0.05, -1.0, 1.0)
     image = np.zeros((12, 400), "uint8")
     image[1::2] = 255
@@ -130,7 +130,7 @@ def test_sizes_choose_levels_as_in_opencv(rng, saved, sizes):
 def test_a_pyramid_in_several_atlases(monkeypatch, rng):
     cascade, image = random_cascade(rng, (11, 13), (3, 3)), textures(rng, 1, 83, 57)[0]
     monkeypatch.setitem(detector._ATLAS_PIXELS, "cpu", 5000)
-    assert len(list(detector.scan_picture(detector.place_of(image, "image"), cascade, image, 1.1))) > 3
+    assert len(list(detector.scan_image(detector.place_of(image, "image"), cascade, image, 1.1))) > 3
     for options in ({"min_neighbors": 0}, {"min_neighbors": 1}):
         np.testing.assert_equal(
             cascade.detect(image, **options), tv.reference.cascade_detect(image, cascade, **options)
@@ -147,7 +147,7 @@ def test_colour_is_made_grey_as_in_opencv(once, rng, channels):
 
 
 @pytest.mark.parametrize("shape", [(23, 100), (0, 0), (0, 50, 3), (40, 40)])
-def test_small_and_flat_pictures_give_nothing(once, shape):
+def test_small_and_flat_images_give_nothing(once, shape):
     boxes, neighbours = once.cascade_detect(np.zeros(shape, "uint8"), tv.Cascade((24, 24), [ACCEPT_ALL]))
     assert (boxes.shape, boxes.dtype, neighbours.shape, neighbours.dtype) == ((0, 4), "int32", (0,), "int32")
 

@@ -9,7 +9,7 @@ import pytest
 
 import tvm_vision as tv
 from tests.cascades import assert_as_opencv
-from tests.pictures import needs_opencv4
+from tests.images import needs_opencv4
 from tvm_vision.detect import files
 from tvm_vision.detect.cascade.model import Feature, Node, Rectangle, Stage
 from tvm_vision.selfcheck.samples.cascades import random_cascade, textures

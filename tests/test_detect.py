@@ -1,4 +1,4 @@
-"""`tvm-vision detect`, on pictures as people have them."""
+"""`tvm-vision detect`, on images as people have them."""
 
 import json
 import sys
@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.pictures import PORTRAIT, needs_opencv4
+from tests.images import PORTRAIT, needs_opencv4
 from tests.yolo_models import ColourFinder, R, constant_model, export, model_for, planted
-from tvm_vision.cli import detectors, main, pictures
-from tvm_vision.cli.pictures import read_picture
+from tvm_vision.cli import detectors, images, main
+from tvm_vision.cli.images import read_image
 from tvm_vision.cli.videos import read_video
 
 
@@ -47,12 +47,12 @@ def test_bad_files_are_named_and_the_rest_go_on(detect, portrait, tmp_path, monk
     (tmp_path / "empty\n.png").touch()
     (tmp_path / "._portrait.png").touch()
     PORTRAIT.resize((500, 500)).save(tmp_path / "huge.png")
-    monkeypatch.setattr(pictures, "MAX_PIXELS", 100_000)
+    monkeypatch.setattr(images, "MAX_PIXELS", 100_000)
     status, (line,), errors = detect(tmp_path, tmp_path / "missing.png", "--faces")
     assert (status, line["image"]) == (1, str(portrait))
     causes = (
         "cut.jpg: image file is truncated",
-        r"empty\n.png: not a picture",
+        r"empty\n.png: not an image",
         "huge.png: larger",
         "missing.png: No such",
     )
@@ -60,8 +60,8 @@ def test_bad_files_are_named_and_the_rest_go_on(detect, portrait, tmp_path, monk
 
 
 def test_a_failure_while_detecting_is_named_and_the_rest_go_on(detect, portrait, tmp_path, monkeypatch):
-    def small_device(picture):
-        if len(picture) > PORTRAIT.height:
+    def small_device(image):
+        if len(image) > PORTRAIT.height:
             raise RuntimeError("out of memory\non the device")
         return []
 
@@ -72,22 +72,22 @@ def test_a_failure_while_detecting_is_named_and_the_rest_go_on(detect, portrait,
 
 
 @needs_opencv4
-def test_drawn_pictures_replace_no_other_and_are_no_input_to_later_runs(detect, portrait, tmp_path):
+def test_drawn_images_replace_no_other_and_are_no_input_to_later_runs(detect, portrait, tmp_path):
     (tmp_path / "more").mkdir()
     PORTRAIT.save(namesake := tmp_path / "more" / "portrait.png")
     for _ in range(3):
         status, lines, _ = detect(tmp_path, "--faces", "-o", tmp_path)
         assert (status, [line["image"] for line in lines]) == (0, [str(namesake), str(portrait)])
-    drawn = {path.name for path in tmp_path.rglob("*.png") if not np.array_equal(read_picture(path), PORTRAIT)}
+    drawn = {path.name for path in tmp_path.rglob("*.png") if not np.array_equal(read_image(path), PORTRAIT)}
     assert drawn == {"portrait.detections.png", "portrait.detections-2.png"}
 
 
 @needs_opencv4
-def test_a_drawn_picture_replaces_no_input(detect, portrait, tmp_path):
+def test_a_drawn_image_replaces_no_input(detect, portrait, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "portrait.detections.png").hardlink_to(portrait)
     assert detect(portrait, "--faces", "-o", tmp_path / "out")[0] == 0
-    assert np.array_equal(read_picture(portrait), PORTRAIT)
+    assert np.array_equal(read_image(portrait), PORTRAIT)
 
 
 @needs_opencv4
@@ -118,9 +118,9 @@ def grey(tmp_path):
 
 
 def test_a_model(detect, colours, tmp_path):
-    picture = np.zeros((128, 384, 3), "uint8")
-    picture[:64, 64:128, 2] = 255
-    Image.fromarray(picture).save(tmp_path / "blue.png")
+    image = np.zeros((128, 384, 3), "uint8")
+    image[:64, 64:128, 2] = 255
+    Image.fromarray(image).save(tmp_path / "blue.png")
     _, (line,), _ = detect(tmp_path / "blue.png", "--model", colours, "-o", tmp_path)
     blue = {"box": [64, 0, 128, 64], "score": pytest.approx(1, 1e-3), "label": "bleu foncé", "class": 1}
     assert line["detections"] == [blue]
@@ -169,7 +169,7 @@ def test_each_task_is_printed_and_drawn(detect, grey, tmp_path, task, flags, mar
     elif task == "pose":
         assert (found["keypoints"], result["keypoints"]) == ([[25, 22, 0.9], [35, 38, 0.1]], [25, 22, 0.9, 35, 38, 0.1])
     else:
-        assert found["turned_box"] == result["turned_box"] == [30, 30, 40, 10, 90]
+        assert found["rotated_box"] == result["rotated_box"] == [30, 30, 40, 10, 90]
     drawn = Image.open(tmp_path / "000042.detections.png")
     assert drawn.getpixel(marked) != drawn.getpixel(plain) == (128, 128, 128)
 
@@ -188,7 +188,7 @@ def test_coco_ids(detect, grey, tmp_path):
     assert ids(grey) == [(42, 13)]
     assert ids(grey, "--annotations", annotations) == [(7, 132)]
     assert "the same image_id" in ids(grey, tmp_path / "42.jpg")
-    assert "expected one picture called 'other.png'" in ids(tmp_path / "other.png", "--annotations", annotations)
+    assert "expected one image called 'other.png'" in ids(tmp_path / "other.png", "--annotations", annotations)
     assert "expected COCO annotations" in ids(grey, "--annotations", grey)
     assert "left as it is" in detect(grey, "--model", model, "--coco", annotations)[2][-1]
     assert json.loads(annotations.read_text()) == data_set

@@ -7,7 +7,7 @@ import torch
 
 import tvm_vision as tv
 from tests.backends import map_arrays, to_numpy, to_torch
-from tests.pictures import in_order, needs_opencv4, noise
+from tests.images import in_order, needs_opencv4, noise
 from tvm_vision.api.call import call
 from tvm_vision.compiler.cache import load_or_build
 from tvm_vision.compiler.targets import parse_target
@@ -15,9 +15,9 @@ from tvm_vision.compiler.variant import Variant
 from tvm_vision.detect import grouping
 from tvm_vision.detect.cascade import detector, plan_windows
 from tvm_vision.detect.cascade.model import ACCEPT_ALL
-from tvm_vision.reference.pyramid import group_rectangles
+from tvm_vision.reference.sliding_window.grouping import group_rectangles
 from tvm_vision.runtime.places import place_of
-from tvm_vision.selfcheck.samples import SAMPLES, linear_svm, picture
+from tvm_vision.selfcheck.samples import SAMPLES, linear_svm, random_image
 from tvm_vision.selfcheck.samples.cascades import random_cascade, random_lbp_cascade, textures
 from tvm_vision.tables import TILE, Grid
 
@@ -64,7 +64,7 @@ def test_grouping_equals_the_reference(on, rng, size, window, scale, count, thre
 
 
 @needs_opencv4
-def test_a_crowded_picture_is_grouped_as_in_opencv(rng, tmp_path):
+def test_a_crowded_image_is_grouped_as_in_opencv(rng, tmp_path):
     cascade, image = random_cascade(rng, (12, 12), (3, 5, 7, 9)), textures(rng, 1, 420, 300)[0]
     cascade.save(tmp_path / "cascade.xml")
     boxes, neighbors = cv2.CascadeClassifier(str(tmp_path / "cascade.xml")).detectMultiScale2(image, 1.2, 1)
@@ -119,7 +119,7 @@ def test_nothing_to_find_or_no_room_for_it(once, rng, shape, max_output):
 
 @pytest.mark.parametrize("group_threshold", [0, 1])
 def test_hog_on_padded_colour_frames(once, rng, group_threshold):
-    frames, svm = np.stack([picture(rng, 110, 140, 4) for _ in range(2)]), linear_svm(rng)
+    frames, svm = np.stack([random_image(rng, 110, 140, 4) for _ in range(2)]), linear_svm(rng)
     options = {"scale": 1.08, "padding": (24, 16), "hit_threshold": -0.2, "group_threshold": group_threshold}
     assert once.check("hog_detect_batch", frames, svm, max_output=20, tolerance=1e-5, **options).count.all()
 

@@ -35,7 +35,7 @@ def test_anchors_are_broadcast(once, rng, shape, anchor_shape):
     once.check("decode_boxes", scores(rng, *shape, 4), scores(rng, *anchor_shape, 4), **CLOSE)
 
 
-def test_decoded_boxes_are_clipped_to_their_own_picture():
+def test_decoded_boxes_are_clipped_to_their_own_image():
     deltas, anchor = np.zeros((2, 1, 4), "float32"), np.float32([-5, -5, 50, 50])
     for library in (tv, tv.reference):
         found = library.decode_boxes(deltas, anchor, image_wh=[(20, 30), (60, 40)])

@@ -9,10 +9,10 @@ import pytest
 
 import tvm_vision as tv
 from tests.backends import map_arrays, to_torch
-from tests.pictures import in_order, load, needs_opencv4
+from tests.images import in_order, load, needs_opencv4
 from tvm_vision.runtime.places import place_of
 from tvm_vision.selfcheck.compare import assert_same
-from tvm_vision.selfcheck.samples import linear_svm, picture
+from tvm_vision.selfcheck.samples import linear_svm, random_image
 
 STREETS = ["street600_bgr", "street100_gray"]
 
@@ -49,7 +49,7 @@ def assert_same_detections(found, expected):
 
 def tied_colours(rng, width, height, channels):
     """So few levels that channels often tie, with gradients in different directions."""
-    return (picture(rng, width, height, channels) // 3 % 4 * 60).astype("uint8")
+    return (random_image(rng, width, height, channels) // 3 % 4 * 60).astype("uint8")
 
 
 @pytest.fixture(scope="module")
@@ -67,13 +67,13 @@ def one_opencv_thread():
 
 
 @pytest.mark.parametrize("name", STREETS)
-def test_descriptors_of_real_pictures(either, outside_data, recorded, name):
+def test_descriptors_of_real_images(either, outside_data, recorded, name):
     gamma = name.endswith("gray")
     found = either.hog(load(outside_data, name)[40:176, 100:180], tv.HogParams(gamma=gamma))
     assert_close(found, recorded[f"{name}/descriptors_gamma{gamma:d}"], 1e-5)
 
 
-def test_scores_of_a_real_picture(either, outside_data, recorded):
+def test_scores_of_a_real_image(either, outside_data, recorded):
     found = either.hog_scores(load(outside_data, "street100_gray"), recorded["people_svm"])
     assert_close(found, recorded["street100_gray/window_scores"], 1e-4)
 
@@ -92,7 +92,7 @@ def test_people_box_for_box(either, outside_data, recorded, name):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_the_reference_describes_as_opencv_does(rng, name):
     params, stride, channels = GEOMETRIES[name]
-    for image in (picture(rng, 87, 70, channels), tied_colours(rng, 75, 66, channels)):
+    for image in (random_image(rng, 87, 70, channels), tied_colours(rng, 75, 66, channels)):
         expected = opencv(params).compute(np.ascontiguousarray(image[..., :3]), stride)
         assert_close(tv.reference.hog(image, params, win_stride=stride).ravel(), expected.ravel(), 1e-5)
 
@@ -122,7 +122,7 @@ def test_the_reference_detects_as_opencv_does(rng, name):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_other_geometries(on, rng, name):
     params, stride, channels = GEOMETRIES[name]
-    batch = np.stack([picture(rng, 303, 67, channels), tied_colours(rng, 303, 67, channels)])
+    batch = np.stack([random_image(rng, 303, 67, channels), tied_colours(rng, 303, 67, channels)])
     if name.startswith(("odd", "gaps", "too")):
         on.check("hog", batch, params, win_stride=stride, order="rows", tolerance=1e-5)
     else:
@@ -142,13 +142,13 @@ def test_every_window_of_a_padded_pyramid(once, rng, name):
 def test_a_pyramid_of_many_windows(once, rng):
     params, stride, channels = GEOMETRIES["odd and oblong"]
     options = {"scale": 1.3, "win_stride": stride, "hit_threshold": 0.25, "group_threshold": 0}
-    image, svm = picture(rng, 200, 700, channels), linear_svm(rng, params.descriptor_size)
+    image, svm = random_image(rng, 200, 700, channels), linear_svm(rng, params.descriptor_size)
     assert len(once.check("hog_detect", image, svm, params, tolerance=1e-5, **options)[0]) > 1024
 
 
 @pytest.mark.parametrize("offset", [0, 1])
-def test_alpha_is_ignored_wherever_the_picture_starts(once, rng, offset):
-    image, svm = picture(rng, 90, 150, 4), linear_svm(rng)
+def test_alpha_is_ignored_wherever_the_image_starts(once, rng, offset):
+    image, svm = random_image(rng, 90, 150, 4), linear_svm(rng)
     memory = np.concatenate([np.zeros(offset, "uint8"), image.ravel()])
     moved = (to_torch(memory) if once.name == "gpu" else memory)[offset:].reshape(image.shape)
     found = map_arrays(
@@ -161,20 +161,20 @@ def test_alpha_is_ignored_wherever_the_picture_starts(once, rng, offset):
     ("width", "height"), [(64, 128), (255, 129), (256, 135), (257, 136), (329, 137), (513, 184), (71, 1025)]
 )
 def test_sizes_beside_a_tile(on, rng, width, height):
-    image = picture(rng, width, height)
+    image = random_image(rng, width, height)
     on.check("hog", image, tolerance=1e-5)
     on.check("hog_scores", image, linear_svm(rng), tolerance=1e-5)
 
 
 def test_a_batch_of_crops_long_enough_for_strips_of_many_rows(once, rng):
-    crops, svm = np.stack([picture(rng, 64, 128, 1) for _ in range(60)]), linear_svm(rng)
+    crops, svm = np.stack([random_image(rng, 64, 128, 1) for _ in range(60)]), linear_svm(rng)
     descriptors = once.check("hog", crops, tolerance=1e-5)
     assert descriptors.shape == (60, 1, tv.HogParams().descriptor_size)
     assert_close(once.hog_scores(crops, svm)[:, 0], descriptors @ svm[:-1] + svm[-1], 1e-5)
     np.testing.assert_array_equal(once.hog(crops[59]), descriptors[59])
 
 
-def test_a_flat_picture_scores_the_bias_and_a_score_at_the_threshold_is_a_hit(once, rng):
+def test_a_flat_image_scores_the_bias_and_a_score_at_the_threshold_is_a_hit(once, rng):
     flat, svm = np.full((128, 72), 200, "uint8"), linear_svm(rng)
     assert not once.hog(flat).any()
     boxes, scores = once.hog_detect(flat, svm, hit_threshold=svm[-1], group_threshold=0)
@@ -183,8 +183,8 @@ def test_a_flat_picture_scores_the_bias_and_a_score_at_the_threshold_is_a_hit(on
 
 
 @pytest.mark.parametrize(("width", "height"), [(63, 200), (200, 127), (1, 1), (0, 300)])
-def test_a_picture_smaller_than_the_window(once, rng, width, height):
-    image, svm = picture(rng, width, height), linear_svm(rng)
+def test_an_image_smaller_than_the_window(once, rng, width, height):
+    image, svm = random_image(rng, width, height), linear_svm(rng)
     assert once.check("hog", image).shape == (0, 3780)
     assert once.check("hog_scores", image, svm).size == 0
     assert [part.shape for part in once.check("hog_detect", image, svm, hit_threshold=-9)] == [(0, 4), (0,)]
@@ -196,25 +196,25 @@ def test_an_empty_batch(once, rng):
     assert once.check("hog_scores", batch, linear_svm(rng)).shape == (0, 2, 3)
 
 
-def test_padding_lets_a_small_picture_hold_a_window(once, rng):
+def test_padding_lets_a_small_image_hold_a_window(once, rng):
     options = {"padding": (30, 64), "hit_threshold": -9, "group_threshold": 0}
-    assert len(once.check("hog_detect", picture(rng, 9, 20), linear_svm(rng), tolerance=1e-5, **options)[0]) == 6
+    assert len(once.check("hog_detect", random_image(rng, 9, 20), linear_svm(rng), tolerance=1e-5, **options)[0]) == 6
 
 
 def test_thresholds_scales_and_sizes_compile_nothing(once, rng, monkeypatch):
     svm = linear_svm(rng)
-    once.hog_detect(picture(rng, 64, 128), svm)
+    once.hog_detect(random_image(rng, 64, 128), svm)
     monkeypatch.setattr("tvm_vision.api.call.load_or_build", lambda *_: pytest.fail("another module was needed"))
     params = tv.HogParams(l2hys_threshold=0.1, nlevels=3)
     for options in (
         {"scale": 1, "hit_threshold": -0.3},
         {"scale": 1.1, "padding": (8, 8), "hit_threshold": -0.2, "group_threshold": 1},
     ):
-        assert len(once.check("hog_detect", picture(rng, 170, 200), svm, params, tolerance=1e-5, **options)[0])
+        assert len(once.check("hog_detect", random_image(rng, 170, 200), svm, params, tolerance=1e-5, **options)[0])
 
 
 def test_an_svm_as_a_list_or_a_column(once, rng):
-    image, svm = picture(rng, 80, 130), linear_svm(rng)
+    image, svm = random_image(rng, 80, 130), linear_svm(rng)
     for other in (svm.tolist(), svm[:, None]):
         np.testing.assert_array_equal(once.hog_scores(image, other), once.hog_scores(image, svm))
 
@@ -254,7 +254,7 @@ def test_geometry_that_does_not_fit(fields, message):
         ({"svm": np.zeros(3780)}, r"svm: expected 3781 values, 3780 weights and the bias, got shape \[3780\]"),
         ({"image": np.zeros((128, 64), "float32")}, "image: expected one of uint8, got float32"),
         ({"image": np.zeros((3, 128, 64), "uint8")}, "image: expected 1, 3 or 4 channels last, got 64"),
-        ({"image": np.zeros((2, 128, 64, 1), "uint8")}, "image: expected one picture"),
+        ({"image": np.zeros((2, 128, 64, 1), "uint8")}, "image: expected one image"),
         ({"params": (64, 128)}, "params: expected HogParams, got tuple"),
         ({"win_stride": (8, 0)}, "win_stride: expected an integer from 1"),
         ({"padding": (-1, 0)}, "padding: expected an integer from 0"),

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tvm_vision as tv
+from tests.images import PORTRAIT, in_order, needs_opencv4
 from tests.mutations import mutations
-from tests.pictures import PORTRAIT, in_order, needs_opencv4
 from tvm_vision.cli import main
 from tvm_vision.detect.hog import load_hog
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tvm_vision as tv
-from tests.pictures import noise
+from tests.images import noise
 
 SHAPES = [
     (1, 1),
@@ -34,7 +34,7 @@ def test_all_three_tables_equal_opencv(either, rng, height, width):
 
 @pytest.mark.parametrize("tilted", [False, True])
 @pytest.mark.parametrize("shape", [(9, 24, 24), (2, 3, 70, 33), (3, 19, 600), (2049, 1, 66), (2, 260, 520)])
-def test_each_picture_of_a_batch_is_as_it_is_alone(on, rng, shape, tilted):
+def test_each_image_of_a_batch_is_as_it_is_alone(on, rng, shape, tilted):
     on.check("integral_image", rng.integers(256, size=shape, dtype="uint8"), tilted=tilted)
 
 

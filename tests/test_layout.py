@@ -13,9 +13,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 FILES = [path for folder in ("", "schedules/", "tuning_logs/") for path in ROOT.glob(f"tvm_vision/{folder}**/*.py")]
 
-# From the bottom up. A part imports only from lower floors. `import tvm_vision` stands for `public`.
-FLOORS = [
-    {"lifetime", "moved", "options", "results", "tables", "tuning_logs"},
+# From the bottom up. A part imports only from lower layers. `import tvm_vision` stands for `public`.
+LAYERS = [
+    {"discovery", "lifetime", "moved", "options", "results", "tables", "tuning_logs", "writing"},
+    {"language"},
     {"ops", "reference", "runtime"},
     {"schedules"},
     {"compiler"},
@@ -26,7 +27,7 @@ FLOORS = [
     {"selfcheck"},
     {"cli"},
 ]
-FLOOR_OF = {part: number for number, floor in enumerate(FLOORS) for part in floor}
+LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
 
 FORBIDDEN = {
     "": ["tvm.topi", "torchvision"],
@@ -34,7 +35,7 @@ FORBIDDEN = {
     "schedules.cuda": ["tvm_vision.schedules.cpu"],
     "reference": ["tvm", "tvm_ffi", "cv2"],
     **{part: ["tvm_vision.reference", "cv2", "torch"] for part in ("api", "compiler", "detect", "schedules")},
-    "runtime": ["tvm", "numpy", "attrs", *(f"tvm_vision.{part}" for part in FLOORS[0])],
+    "runtime": ["tvm", "numpy", "attrs", *(f"tvm_vision.{part}" for part in LAYERS[0])],
 }
 
 
@@ -54,7 +55,7 @@ def imports_of(path):
 def part_of(name):
     """The folder or file at the top of the package that a dotted name lies in."""
     part = f"{name}.".split(".")[1]
-    return part if part in FLOOR_OF else "public"
+    return part if part in LAYER_OF else "public"
 
 
 def folder_of(name):
@@ -70,20 +71,20 @@ def own_imports():
     return [(module, name) for module, name in pairs if name.split(".")[0] == "tvm_vision"]
 
 
-def test_every_part_has_a_floor():
-    assert {path.relative_to(ROOT).parts[1].removesuffix(".py") for path in FILES} == {*FLOOR_OF, "__init__"}
+def test_every_part_has_a_layer():
+    assert {path.relative_to(ROOT).parts[1].removesuffix(".py") for path in FILES} == {*LAYER_OF, "__init__"}
 
 
-def test_imports_go_down_the_floors():
+def test_imports_go_down_the_layers():
     between_parts = [(module, name) for module, name in own_imports() if part_of(module) != part_of(name)]
     assert len(between_parts) > 100
     assert [
-        (module, name) for module, name in between_parts if FLOOR_OF[part_of(name)] >= FLOOR_OF[part_of(module)]
+        (module, name) for module, name in between_parts if LAYER_OF[part_of(name)] >= LAYER_OF[part_of(module)]
     ] == []
 
 
 def test_folders_form_no_circle():
-    """The floors rule out circles between parts, so this looks inside each."""
+    """The layers rule out circles between parts, so this looks inside each."""
     order = graphlib.TopologicalSorter()
     for module, name in own_imports():
         if part_of(module) == part_of(name) and folder_of(module) != folder_of(name):
@@ -91,10 +92,10 @@ def test_folders_form_no_circle():
     assert "tvm_vision.schedules.cuda.primitives" in list(order.static_order())
 
 
-def test_the_manual_shows_the_floors():
-    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Floors")[2].partition("\n## ")[0]
+def test_the_manual_shows_the_layers():
+    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
-    assert [set(re.findall(r"`(\w+)", row)) for row in reversed(rows)] == FLOORS
+    assert [set(re.findall(r"`(\w+)", row)) for row in reversed(rows)] == LAYERS
 
 
 @pytest.mark.parametrize("part", FORBIDDEN)

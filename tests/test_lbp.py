@@ -9,9 +9,9 @@ import skimage.data
 
 import tvm_vision as tv
 from tests.cascades import assert_as_opencv
-from tests.pictures import needs_opencv4, noise
+from tests.images import needs_opencv4, noise
 from tvm_vision.detect.cascade.model import ACCEPT_ALL, Block, LbpNode, Stage
-from tvm_vision.reference.cascade import stages_passed
+from tvm_vision.reference.cascade.detect import stages_passed
 from tvm_vision.selfcheck.samples.cascades import random_lbp_cascade, textures
 
 FACES = Path(skimage.data.lbp_frontal_face_cascade_filename())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tvm_vision as tv
-from tvm_vision.selfcheck.samples import picture
+from tvm_vision.selfcheck.samples import random_image
 
 SIZES = [(333, 150), (160, 96), (320, 192), (480, 270), (37, 91), (1, 1), (700, 2), (3, 500), (161, 97)]
 
@@ -15,7 +15,7 @@ def noise(rng, width, height):
 
 def test_sizes_and_run_time_options(once, rng):
     for size, input_wh in zip(SIZES, [(160, 96), (131, 67), (1, 1)] * 3, strict=True):
-        batch = np.stack([noise(rng, *size), picture(rng, *size, 3)])
+        batch = np.stack([noise(rng, *size), random_image(rng, *size, 3)])
         once.check("letterbox", batch, input_wh)
         once.check("letterbox", batch, input_wh, pad=127.5, swap_rb=False, scale=1)
     assert once.letterbox(batch[:0], (8, 6)).shape == (0, 3, 6, 8)
@@ -38,7 +38,7 @@ def test_a_list_of_different_sizes(once, rng, convention, dtype):
         once.check("letterbox", some, (150, 99), letterbox=convention, dtype=dtype)
 
 
-def test_one_picture_stretched(once, rng):
+def test_one_image_stretched(once, rng):
     assert once.check("letterbox", noise(rng, 50, 20), (31, 64), letterbox="stretch").shape == (1, 3, 64, 31)
 
 
@@ -68,8 +68,8 @@ def test_a_list_in_a_pytorch_graph(rng):
         (np.zeros((1, 3, 4, 4), "uint8"), {}, r"images: expected shape \[B, H, W, 3\]"),
         (np.zeros((1, 0, 4, 3), "uint8"), {}, "images: expected at least one pixel, got 4 x 0"),
         ([np.zeros((4, 4, 3), "uint8"), np.zeros((4, 4), "uint8")], {}, r"images\[1\]: expected shape"),
-        ([], {}, "images: expected a list of 1 to 64 pictures, got 0"),
-        ([np.zeros((1, 1, 3), "uint8")] * 65, {}, "images: expected a list of 1 to 64 pictures, got 65"),
+        ([], {}, "images: expected a list of 1 to 64 images, got 0"),
+        ([np.zeros((1, 1, 3), "uint8")] * 65, {}, "images: expected a list of 1 to 64 images, got 65"),
         (np.zeros((1, 4, 4, 3), "uint8"), {"dtype": "uint8"}, "dtype: expected one of"),
         (np.zeros((1, 4, 4, 3), "uint8"), {"letterbox": "centre"}, "letterbox: expected one of"),
     ],

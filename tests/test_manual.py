@@ -11,7 +11,7 @@ import pytest
 import tvm_vision as tv
 from scripts import reference
 from tests.examples import example
-from tests.pictures import needs_opencv4
+from tests.images import needs_opencv4
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
         ("operators.md", "Suppression"),
         ("yolo.md", "From a frame to boxes"),
         ("yolo.md", "Raw heads"),
-        ("yolo.md", "Masks, poses and turned boxes"),
+        ("yolo.md", "Masks, poses and rotated boxes"),
         ("rois.md", "Pooling boxes"),
         ("rois.md", "Feature pyramids"),
         ("rois.md", "Pasting masks"),

@@ -160,7 +160,7 @@ def test_multiclass(on, rng, options):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_classes_with_about_as_many_contenders_as_a_warp_has_lanes(on, rng, dtype):
+def test_classes_with_about_as_many_candidates_as_a_warp_has_lanes(on, rng, dtype):
     """They overlap and tie, and lie far apart among the boxes."""
     n, counts = 11000, [32, 0, 33, 1, 31, 70, 2]
     boxes, values = chain(40)[rng.integers(40, size=n)].astype(dtype), np.zeros((1, n, len(counts)), dtype)
@@ -188,7 +188,7 @@ def test_many_classes_with_far_more_survivors_than_rows(once, rng, dtype):
     once.check("multiclass_nms", boxes, values * 0, 0.5, max_output=30)
 
 
-def test_a_class_with_more_contenders_than_its_share_of_memory(once, rng):
+def test_a_class_with_more_candidates_than_its_share_of_memory(once, rng):
     boxes, values = chain(30000)[None], np.zeros((1, 30000, 500), "float32")
     values[0, :, 7], values[0, ::9000, 400] = scores(rng, 30000), 1
     options = {"score_threshold": 0.01, "max_output": 9}

@@ -10,7 +10,7 @@ import pytest
 import torch
 import tvm
 
-from tests import pictures
+from tests import images
 from tests.backends import HAS_GPU, needs_gpu
 from tests.yolo_models import BOX, POINTS, ColourFinder, R, constant_model, export, final, model_for, planted
 from tvm_vision.compiler.cache import cache_folder
@@ -29,7 +29,7 @@ def test_yolox_nano(outside_data, target):
     expected[:, :4] = expected[:, :4].clip(0, np.tile(saved["image_wh"], 2))
     detector, bgr = (
         OnnxDetector(outside_data / "yolox_nano.onnx", target),
-        pictures.load(outside_data, "street600_full_bgr"),
+        images.load(outside_data, "street600_full_bgr"),
     )
     thresholds = settings["score_threshold"], settings["nms_threshold"]
 
@@ -55,23 +55,23 @@ def test_yolox_nano(outside_data, target):
 def test_each_family(tmp_path, family, settings, labels, target):
     detector = OnnxDetector(export(ColourFinder(family), tmp_path / "my model.onnx", (192, 128), **settings), target)
     for height, width in ((128, 384), (256, 128)):  # Half the size fits, with a whole number of cells to spare.
-        picture = np.zeros((height, width, 3), "uint8")
-        picture[:64, 64:128, 0], picture[64:128, :64, 2] = 255, 204
-        found = detector(picture)
+        image = np.zeros((height, width, 3), "uint8")
+        image[:64, 64:128, 0], image[64:128, :64, 2] = 255, 204
+        found = detector(image)
         assert found.labels.tolist() == labels
         np.testing.assert_allclose(found.boxes, [[64, 0, 128, 64], [0, 64, 64, 128]], atol=1e-3)
         np.testing.assert_allclose(found.scores, [1, 0.8], atol=1e-3)
-    assert len(detector(picture, score_threshold=0.9).boxes) == len(detector(picture, max_output=1).boxes) == 1
+    assert len(detector(image, score_threshold=0.9).boxes) == len(detector(image, max_output=1).boxes) == 1
     for shape in ((0, 5, 3), (1, 1, 3), (1, 900, 3)):
         assert detector(np.zeros(shape, "uint8")).boxes.shape == (0, 4)
-    with pytest.raises(ValueError, match=r"picture: expected shape \[H, W, 3\], got \[9, 9\]"):
+    with pytest.raises(ValueError, match=r"image: expected shape \[H, W, 3\], got \[9, 9\]"):
         detector(np.zeros((9, 9), "uint8"))
-    with pytest.raises(TypeError, match="picture: expected a NumPy array of uint8, got float64"):
+    with pytest.raises(TypeError, match="image: expected a NumPy array of uint8, got float64"):
         detector(np.zeros((9, 9, 3)))
 
 
 def _squares():
-    """Pictures of two sizes, each with one square, and its box and class."""
+    """Images of two sizes, each with one square, and its box and class."""
     wide, tall = np.zeros((128, 384, 3), "uint8"), np.zeros((256, 128, 3), "uint8")
     wide[:64, 64:128, 0] = tall[64:128, :64, 2] = 255
     return (wide, [64, 0, 128, 64], 0), (tall, [0, 64, 64, 128], 1)
@@ -106,7 +106,7 @@ def test_batches(open_batch, target):
 
 @needs_gpu
 @pytest.mark.parametrize("library", ["torch", "cupy", "tvm"])
-def test_pictures_on_the_gpu(open_batch, library):
+def test_images_on_the_gpu(open_batch, library):
     detector, (wide, tall) = OnnxDetector(open_batch, "cuda", batch_size=2), _squares()
     if library == "torch":
         upload, stream = lambda array: torch.from_numpy(array).cuda(), torch.cuda.stream(torch.cuda.Stream())
@@ -119,7 +119,7 @@ def test_pictures_on_the_gpu(open_batch, library):
         _assert_squares([detector(upload(tall[0]))], tall)
         _assert_squares(detector([upload(wide[0]), upload(tall[0])]), wide, tall)
         _assert_squares(detector(upload(np.stack([wide[0]] * 3))), wide, wide, wide)
-    with pytest.raises(ValueError, match="picture: expected one on the host, got a"):
+    with pytest.raises(ValueError, match="image: expected one on the host, got a"):
         OnnxDetector(open_batch)(upload(wide[0]))
 
 
@@ -145,12 +145,12 @@ def test_layouts_that_look_alike(tmp_path, output, settings, target):
 def test_each_task(tmp_path, task, is_final, target):
     metadata = {"segment": {}, "pose": {"kpt_shape": "[2, 3]"}, "obb": {"task": "obb"}}[task]
     detector = OnnxDetector(model_for(task, tmp_path / "model.onnx", is_final, **metadata), target)
-    picture = np.zeros((96, 128, 3), "uint8")  # Twice the input, less 16 rows above and below.
-    boxes, scores, labels = found = pickle.loads(pickle.dumps(detector(picture)))
+    image = np.zeros((96, 128, 3), "uint8")  # Twice the input, less 16 rows above and below.
+    boxes, scores, labels = found = pickle.loads(pickle.dumps(detector(image)))
     assert (scores.tolist(), labels.tolist()) == ([np.float32(0.8)], ["1"])
     np.testing.assert_allclose(boxes, [[50, 4, 70, 84] if task == "obb" else [40, 24, 80, 64]], atol=1e-3)
-    field = {"segment": "masks", "pose": "keypoints", "obb": "turned_boxes"}[task]
-    assert [name for name in ("masks", "keypoints", "turned_boxes") if getattr(found, name) is not None] == [field]
+    field = {"segment": "masks", "pose": "keypoints", "obb": "rotated_boxes"}[task]
+    assert [name for name in ("masks", "keypoints", "rotated_boxes") if getattr(found, name) is not None] == [field]
     if task == "segment":
         expected = np.zeros((1, 96, 128), bool)
         expected[:, 24:64, 40:64] = True
@@ -158,7 +158,7 @@ def test_each_task(tmp_path, task, is_final, target):
     else:
         expected = [[[50, 28, 0.9], [70, 60, 0.1]]] if task == "pose" else [[60, 44, 80, 20, 90]]
         np.testing.assert_allclose(getattr(found, field), expected, atol=1e-3)
-    assert getattr(detector(picture, 0.9), field).shape == (0, *getattr(found, field).shape[1:])
+    assert getattr(detector(image, 0.9), field).shape == (0, *getattr(found, field).shape[1:])
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -12,7 +12,7 @@ from tvm_vision.compiler.targets import Cpu
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.ops import DEFINITIONS
 from tvm_vision.schedules.cpu import CpuSchedule
-from tvm_vision.selfcheck.samples import SAMPLES, Sample, clustered_boxes, picture, scores
+from tvm_vision.selfcheck.samples import SAMPLES, Sample, clustered_boxes, random_image, scores
 from tvm_vision.selfcheck.samples.cascades import random_cascade, textures
 
 CASES = {
@@ -26,7 +26,7 @@ CASES = {
     "cascade_detect:every hit": lambda rng: Sample(
         (textures(rng, 1, 150, 40)[0], random_cascade(rng, (20, 20), (3, 5))), {"min_neighbors": 0}
     ),
-    "hog:colour": lambda rng: Sample((picture(rng, 80, 136, 3),), {"order": "rows"}, 1e-5),
+    "hog:colour": lambda rng: Sample((random_image(rng, 80, 136, 3),), {"order": "rows"}, 1e-5),
 }
 
 

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from tests.backends import map_arrays, to_numpy, to_torch
-from tests.pictures import needs_opencv4, noise
+from tests.images import needs_opencv4, noise
 from tvm_vision.api.call import call
-from tvm_vision.api.plans import atlas
-from tvm_vision.reference.pyramid import group_rectangles, resize
+from tvm_vision.api.sliding_window import atlas
+from tvm_vision.reference.images.pyramid import resize
+from tvm_vision.reference.sliding_window.grouping import group_rectangles
 from tvm_vision.runtime.places import place_of
 
 

@@ -28,7 +28,7 @@ EDGE_BOXES = np.float32(
         [-900, -700, 1100, 800],
     ]
 )
-"""Empty, thin, flipped both ways and one way, and partly or wholly off a picture of 160 x 96."""
+"""Empty, thin, flipped both ways and one way, and partly or wholly off an image of 160 x 96."""
 UNDEFINED_BOXES = np.float32([[NAN, 0, 9, 9], [0, 0, 9, NAN], [0, 0, INF, 9], [0, -INF, 9, INF], [-3e38, 0, 3e38, NAN]])
 
 

@@ -4,8 +4,8 @@ import pytest
 
 import tvm_vision as tv
 from tests.test_nms import INF, NAN, A, F, chain, falling
-from tests.test_turned import TURNED
-from tvm_vision.selfcheck.samples import clustered_boxes, scores, turned_boxes
+from tests.test_rotated import ROTATED
+from tvm_vision.selfcheck.samples import clustered_boxes, rotated_boxes, scores
 
 HALF = [0, 0, 10, 5]
 
@@ -49,11 +49,11 @@ def test_hard_lists(once, rng):
     once.check("soft_nms", clustered_boxes(rng, 90), scores(rng, 90).round(1) - 0.5, score_threshold=-0.15)
 
 
-def test_linear_with_labels_on_turned_boxes_in_float64(once, rng):
+def test_linear_with_labels_on_rotated_boxes_in_float64(once, rng):
     def check(boxes, values, labels, **options):
-        return once.check("soft_nms", boxes, values, idxs=labels, method="linear", **TURNED, **options)
+        return once.check("soft_nms", boxes, values, idxs=labels, method="linear", **ROTATED, **options)
 
-    check(turned_boxes(rng, 300), rng.random(300), rng.integers(3, size=300))
+    check(rotated_boxes(rng, 300), rng.random(300), rng.integers(3, size=300))
     boxes, values = np.float32([[0, 0, 8, 8, 0], [0, 0, 8, 4, 0], [0, 0, 8, 8, 0]]), np.array([3.0, 2, 0.5])
     assert check(boxes, values, np.array([0, 0, 1]), iou_threshold=0.5).scores.tolist() == [3, 2, 0.5]
     assert check(boxes, values, np.array([0, 0, 1]), iou_threshold=0.4).scores.tolist() == [3, 1, 0.5]

@@ -99,14 +99,14 @@ def test_numpy_constants_and_thresholds_may_change(rng):
 def test_a_size_that_decides_a_type(rng):
     compiled = torch.compile(lambda x: tv.integral_image(x, squared=True) + 1, backend="aot_eager", dynamic=True)
     for side, dtype in ((200, torch.int64), (20, torch.int32)):
-        (picture,) = tensors(rng.integers(256, size=(side, side), dtype="uint8"))
-        assert compiled(picture).dtype == dtype
-        same(compiled(picture), tv.integral_image(picture, squared=True) + 1)
+        (image,) = tensors(rng.integers(256, size=(side, side), dtype="uint8"))
+        assert compiled(image).dtype == dtype
+        same(compiled(image), tv.integral_image(image, squared=True) + 1)
 
 
 def test_a_parameter_object(rng):
-    (picture,), params = tensors(rng.integers(256, size=(140, 80, 3), dtype="uint8")), tv.HogParams(l2hys_threshold=0.1)
-    same(torch.compile(lambda: tv.hog(picture, params), backend="eager", fullgraph=True)(), tv.hog(picture, params))
+    (image,), params = tensors(rng.integers(256, size=(140, 80, 3), dtype="uint8")), tv.HogParams(l2hys_threshold=0.1)
+    same(torch.compile(lambda: tv.hog(image, params), backend="eager", fullgraph=True)(), tv.hog(image, params))
 
 
 @pytest.mark.parametrize("operator", sorted(set(SAMPLES) - set(OPERATORS)))

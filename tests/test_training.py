@@ -11,12 +11,12 @@ from PIL import Image
 
 import tvm_vision as tv
 from tests.cascades import assert_as_opencv
-from tests.pictures import needs_opencv4
+from tests.images import needs_opencv4
 from tvm_vision.cli import main
 from tvm_vision.detect.cascade.model import ACCEPT_ALL
 from tvm_vision.detect.cascade.training import boosting, negatives
 from tvm_vision.detect.cascade.training.matrix import SortedMatrix
-from tvm_vision.reference.cascade import stages_passed
+from tvm_vision.reference.cascade.detect import stages_passed
 from tvm_vision.runtime.places import place_of
 from tvm_vision.selfcheck.samples.cascades import labelled_patches, textures
 
@@ -53,13 +53,13 @@ def test_each_stage_meets_its_rates_until_the_negatives_run_out(classes):
 
 def test_every_backend_and_budget_gives_the_same_cascade(once, classes, rng):
     options = {"stages": 2, "max_features": 60, "max_stumps": 3, "negatives_per_stage": 50, "progress": False}
-    pictures = list(textures(rng, 2, 30, 20))
-    found = once.train_cascade(classes[0][:40], pictures, memory=200_000, **options)
+    images = list(textures(rng, 2, 30, 20))
+    found = once.train_cascade(classes[0][:40], images, memory=200_000, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(place_of(np.empty(0), "x"), "target", "cpu:native")
-        assert found == tv.train_cascade(classes[0][:40], pictures, **options)
-        assert found == tv.train_cascade(tvm.runtime.tensor(classes[0][:40]), pictures, memory=1, **options)
-        assert found != tv.train_cascade(classes[0][:40], pictures, seed=1, **options)
+        assert found == tv.train_cascade(classes[0][:40], images, **options)
+        assert found == tv.train_cascade(tvm.runtime.tensor(classes[0][:40]), images, memory=1, **options)
+        assert found != tv.train_cascade(classes[0][:40], images, seed=1, **options)
 
 
 @pytest.mark.parametrize("samples", [500, 32_768, 32_769])
@@ -73,28 +73,28 @@ def test_a_round_picks_the_best_stump_of_all(rng, samples):
     assert matrix.best_split(weights) == (best, (values[best] < stumps.threshold[best]).sum(), stumps.polarity[best])
 
 
-def test_mining_spreads_over_the_pictures_and_takes_all_that_there_is(rng):
-    """Each picture has a brightness of its own. The first has one window, and the last is too small for any."""
+def test_mining_spreads_over_the_images_and_takes_all_that_there_is(rng):
+    """Each image has a brightness of its own. The first has one window, and the last is too small for any."""
     sizes = [(8, 8), (60, 50), (40, 70), (7, 90)]
-    pictures = [60 * i + rng.choice(np.uint8([0, 59]), size) for i, size in enumerate(sizes)]
-    place, cascade = place_of(pictures[0], "x"), tv.Cascade((8, 8), [ACCEPT_ALL])
-    assert np.bincount(negatives.mine(place, cascade, pictures, 41, rng)[:, 0, 0] // 60).tolist() == [1, 20, 20]
-    mined = negatives.mine(place, cascade, pictures, 10**6, rng)
-    assert len(mined) == sum(len(cascade.detect(picture, scale=1.2, min_neighbors=0)[0]) for picture in pictures)
+    images = [60 * i + rng.choice(np.uint8([0, 59]), size) for i, size in enumerate(sizes)]
+    place, cascade = place_of(images[0], "x"), tv.Cascade((8, 8), [ACCEPT_ALL])
+    assert np.bincount(negatives.mine(place, cascade, images, 41, rng)[:, 0, 0] // 60).tolist() == [1, 20, 20]
+    mined = negatives.mine(place, cascade, images, 10**6, rng)
+    assert len(mined) == sum(len(cascade.detect(image, scale=1.2, min_neighbors=0)[0]) for image in images)
     assert cascade.classify(mined).all()
 
 
 @needs_opencv4
 def test_a_mined_cascade_finds_new_faces_and_opencv_agrees(tmp_path):
     cascade = tv.train_cascade(FACES[:75], BACKGROUNDS, stages=12, **QUICK)
-    picture = skimage.data.brick()[:70, :400].copy()
+    image = skimage.data.brick()[:70, :400].copy()
     for i, face in enumerate(FACES[75:85]):
-        picture[20:45, 40 * i + 6 : 40 * i + 31] = face
-    boxes, _ = cascade.detect(picture, min_neighbors=0)
+        image[20:45, 40 * i + 6 : 40 * i + 31] = face
+    boxes, _ = cascade.detect(image, min_neighbors=0)
     assert len({x // 40 for x, y, w, _ in boxes if abs(x % 40 - 6) < 5 and abs(y - 20) < 5 and w < 32}) >= 7
     assert sum(len(cascade.detect(background)[0]) for background in BACKGROUNDS) <= 2
     cascade.save(tmp_path / "faces.xml")
-    assert assert_as_opencv(cascade.detect(picture, min_neighbors=0), tmp_path / "faces.xml", picture, min_neighbors=0)
+    assert assert_as_opencv(cascade.detect(image, min_neighbors=0), tmp_path / "faces.xml", image, min_neighbors=0)
 
 
 def test_resuming_repeats_no_round_and_changes_nothing(tmp_path, monkeypatch, classes, rng):
@@ -121,7 +121,7 @@ def test_resuming_repeats_no_round_and_changes_nothing(tmp_path, monkeypatch, cl
     [
         (lambda saved: saved | {"format": 2}, "its format is 2"),
         (lambda saved: saved | {"settings": saved["settings"] | {"seed": 5}}, "made with other seed"),
-        (lambda saved: saved | {"settings": saved["settings"] | {"pictures": ""}}, "made with other pictures"),
+        (lambda saved: saved | {"settings": saved["settings"] | {"pictures": ""}}, "made with other images"),
         (lambda saved: saved | {"stumps": [[10**6, 0, 1]]}, "impossible stump"),
         (lambda saved: [saved], "it is damaged"),
     ],
@@ -157,12 +157,12 @@ def test_bad_input(changes, error, message):
 
 @pytest.fixture
 def command(tmp_path):
-    for name, pictures in (("my faces", FACES[:40]), ("other", BACKGROUNDS)):
+    for name, images in (("my faces", FACES[:40]), ("other", BACKGROUNDS)):
         (tmp_path / name).mkdir()
-        (tmp_path / name / "notes.txt").write_text("not a picture")
-        for i, picture in enumerate(pictures):
+        (tmp_path / name / "notes.txt").write_text("not an image")
+        for i, image in enumerate(images):
             zoom = 2 + i % 2 if name == "my faces" else 1
-            Image.fromarray(picture.repeat(zoom, 0).repeat(zoom, 1)).save(
+            Image.fromarray(image.repeat(zoom, 0).repeat(zoom, 1)).save(
                 tmp_path / name / f"é {i}.{['png', 'JPG'][i % 2]}"
             )
     folders = [str(tmp_path / name) for name in ("my faces", "other")]
@@ -184,17 +184,17 @@ def test_the_command_trains_and_later_adds_stages(command, tmp_path, capsys):
 def test_the_command_names_what_is_wrong_before_it_trains(command, tmp_path, capsys):
     (tmp_path / "empty").mkdir()
     assert main([command[0], str(tmp_path / "empty"), *command[2:]]) == 1
-    assert "empty: no pictures in this folder" in capsys.readouterr().err
+    assert "empty: no images in this folder" in capsys.readouterr().err
     assert main([*command, "-o", str(tmp_path / "missing" / "faces.xml")]) == 1
     assert "in a folder that exists" in capsys.readouterr().err
     assert not list(tmp_path.glob("faces.*"))
 
 
-def test_the_command_names_bad_pictures_and_trains_on_the_rest(command, tmp_path, capsys):
+def test_the_command_names_bad_images_and_trains_on_the_rest(command, tmp_path, capsys):
     for folder in ("my faces", "other"):
         (tmp_path / folder / "broken.png").write_bytes(b"\x89PNG")
         for size in ((1, 1), (1, 70_000), (70_000, 1)):
             Image.new("L", size).save(tmp_path / folder / f"{size}.png")
     assert main([*command, "--stages=1"]) == 1
-    assert capsys.readouterr().err.count("broken.png: not a picture") == 2
+    assert capsys.readouterr().err.count("broken.png: not an image") == 2
     assert len(tv.Cascade.load(tmp_path / "faces.xml").stages) == 1

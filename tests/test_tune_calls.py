@@ -56,15 +56,15 @@ def test_calls_graphs_and_compile_take_the_result(monkeypatch, rng, tmp_path):
 
     monkeypatch.setattr(search, "_proposals", lambda *_: [[WINNER]])
     monkeypatch.setattr(search, "trial", type("Jobs", (), {"build": trial.build, "measure": measure}))
-    picture = torch.from_numpy(rng.integers(256, size=(900, 400), dtype="uint8"))
-    expected = tv.integral_image(picture[:300].T)
-    (outcome,) = tv.tune(lambda: [tv.integral_image(picture[:rows].T) for rows in (300, 301)], budget=600)
+    image = torch.from_numpy(rng.integers(256, size=(900, 400), dtype="uint8"))
+    expected = tv.integral_image(image[:300].T)
+    (outcome,) = tv.tune(lambda: [tv.integral_image(image[:rows].T) for rows in (300, 301)], budget=600)
     assert outcome[1:-1] == ("integral_image", 120000, WINNER, 5, 10, 2, 0)
 
-    assert settings_of(lambda: [tv.integral_image(picture[:rows].numpy()) for rows in (300, 400)]) == [WINNER] * 2
-    assert settings_of(lambda: tv.integral_image(picture)) == [{}]
-    assert tv.settings_used(lambda: tv.integral_image(picture[:300]))[0].source == f"{outcome.log}: {outcome.workload}"
-    assert torch.equal(tv.integral_image(picture[:300].T), expected)
+    assert settings_of(lambda: [tv.integral_image(image[:rows].numpy()) for rows in (300, 400)]) == [WINNER] * 2
+    assert settings_of(lambda: tv.integral_image(image)) == [{}]
+    assert tv.settings_used(lambda: tv.integral_image(image[:300]))[0].source == f"{outcome.log}: {outcome.workload}"
+    assert torch.equal(tv.integral_image(image[:300].T), expected)
 
     lowered, lower = [], calls._lowered
     monkeypatch.setattr(calls, "_lowered", lambda variant, kind: lowered.append(variant) or lower(variant, kind))

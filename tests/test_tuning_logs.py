@@ -21,7 +21,7 @@ from tvm_vision.compiler.lower import interface, lower
 from tvm_vision.compiler.targets import Cuda, parse_target
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.runtime.places import place_of
-from tvm_vision.selfcheck.samples import SAMPLES, linear_svm, picture
+from tvm_vision.selfcheck.samples import SAMPLES, linear_svm, random_image
 
 FORMAT_1 = (
     '{"format": 1, "operator": "nms", "size": "small", "workload": "nms 1000", "config": {}, "us": 30.5, '
@@ -206,7 +206,7 @@ def test_shipped_hog_settings_suit_other_geometries(emulate, monkeypatch, rng, n
     emulate("shuffled")
     monkeypatch.setattr(call, "tuned", lambda variant, *_: choice.tuned(variant, "cuda:sm_90"))
     params, stride, channels = GEOMETRIES[name]
-    image, svm = picture(rng, 150, 200, channels), linear_svm(rng, params.descriptor_size)
+    image, svm = random_image(rng, 150, 200, channels), linear_svm(rng, params.descriptor_size)
     Backend("emulator").check("hog_scores", image, svm, params, win_stride=stride, tolerance=1e-5)
 
 

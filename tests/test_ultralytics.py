@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tvm_vision.selfcheck.samples import picture
+from tvm_vision.selfcheck.samples import random_image
 
 MODELS = ["yolov8n", "yolov10n", "yolo26n"]
 MODELS += [f"{family}-{task}" for family in ("yolo11n", "yolo26n") for task in ("seg", "pose", "obb")]
@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
     if not (python := os.environ.get("ULTRALYTICS_PYTHON")):
         pytest.skip("set ULTRALYTICS_PYTHON to a Python that has Ultralytics")
     folder = tmp_path_factory.mktemp("ultralytics")
-    np.save(folder / "picture.npy", picture(np.random.default_rng(0), *IMAGE, 3))
+    np.save(folder / "image.npy", random_image(np.random.default_rng(0), *IMAGE, 3))
     offline = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(folder)}
     command = [python, "-I", Path(__file__).with_name("ultralytics_oracle.py"), folder, *MODELS]
     subprocess.run(command, cwd=folder, env=os.environ | offline, check=True)
@@ -42,7 +42,7 @@ def assert_rows(found, expected):
 
 
 def test_input(either, folder):
-    found = either.letterbox(np.load(folder / "picture.npy")[None], SIZE)
+    found = either.letterbox(np.load(folder / "image.npy")[None], SIZE)
     assert np.abs(found - np.load(folder / "yolov8n.npz")["input"]).max() < 1.01 / 255
 
 
@@ -63,7 +63,7 @@ def test_masks(either, folder, family):
     theirs = np.load(folder / f"{family}-seg.npz")
     options = {"iou_threshold": 0.7, "nms_free": family == "yolo26n", **OPTIONS}
     found = either.yolov8_segment(theirs["a"], theirs["b"], SIZE, **options)
-    # They drop a detection whose mask is empty, and near the border of the picture they do not look past it.
+    # They drop a detection whose mask is empty, and near the border of the image they do not look past it.
     rows, masks = nearest(table(found), theirs["boxes"]), theirs["masks"] > 0
     assert_rows(table(found)[rows], theirs["boxes"])
     assert not np.delete(found.masks[0], rows, 0)[:, 5:-5].any()
@@ -79,7 +79,7 @@ def test_poses(either, folder, family):
 
 
 @pytest.mark.parametrize("family", ["yolo11n", "yolo26n"])
-def test_turned_boxes(either, folder, family):
+def test_rotated_boxes(either, folder, family):
     """Their suppression is approximate, so each box that they keep is looked up among all of ours."""
     theirs = np.load(folder / f"{family}-obb.npz")
     options = OPTIONS | {"iou_threshold": 1, "max_output": 600, "nms_free": family == "yolo26n"}

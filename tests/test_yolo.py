@@ -117,12 +117,12 @@ def test_nothing_to_detect(once, rng, batch, max_output):
     assert not once.check("yolo_detect", heads_of(rng, batch), YOLO_ANCHORS, SIZE, max_output=max_output).count.any()
 
 
-@pytest.mark.parametrize("picture", ["dog", "street600"])
-def test_real_heads_give_darknets_detections(either, outside_data, picture):
+@pytest.mark.parametrize("image", ["dog", "street600"])
+def test_real_heads_give_darknets_detections(either, outside_data, image):
     data = np.load(outside_data / "yolo_fastest.npz")
-    heads, size = [data[f"{picture}/head{stride}"] for stride in (32, 16)], data[f"{picture}/image_wh"]
+    heads, size = [data[f"{image}/head{stride}"] for stride in (32, 16)], data[f"{image}/image_wh"]
     found = either.yolo_detect(heads, data["anchors_px"], (320, 320), image_wh=size, score_threshold=0.1, clip=False)
-    centre, extent, rest = np.split(data[f"{picture}/dets_darknet"], [2, 4], 1)
+    centre, extent, rest = np.split(data[f"{image}/dets_darknet"], [2, 4], 1)
     assert_detections(table_of(found), np.hstack([centre - extent / 2, centre + extent / 2, rest]))
 
 

@@ -44,7 +44,7 @@ def test_prototype_masks_against_pytorch(either, rng):
     assert np.abs(logits[differs]).max(initial=0) < 1e-3
 
 
-def test_masks_of_boxes_off_the_picture(once, rng):
+def test_masks_of_boxes_off_the_image(once, rng):
     nothing = [[9, 9, 9, 9], [50, 50, 9, 9], [np.nan, 0, 50, 50], [0, 0, 50, np.nan], [-9, -9, 0, 0], [1e9, 0, 1e30, 9]]
     boxes = np.float32([*nothing, [-np.inf, -1e30, np.inf, 1e30]])
     found = once.check("prototype_masks", np.ones((7, 1), "float32"), np.ones((1, 24, 40), "float32"), boxes, SIZE)
@@ -53,7 +53,7 @@ def test_masks_of_boxes_off_the_picture(once, rng):
 
 
 def test_a_mask_lies_where_its_box_does(either):
-    """The picture is halved, and 8 rows down. The prototype is positive left of the input's x = 32."""
+    """The image is halved, and 8 rows down. The prototype is positive left of the input's x = 32."""
     rows = np.float32([[[16, 16, 48, 40, 0.9, 3, 1], [0, 0, 64, 64, 0.1, 0, 1]]])
     planes = np.broadcast_to(7.5 - np.arange(16, dtype="float32"), (1, 1, 16, 16))
     found = either.yolov8_segment(rows, planes, (64, 64), image_wh=(128, 96), max_output=2, nms_free=True)
@@ -64,13 +64,13 @@ def test_a_mask_lies_where_its_box_does(either):
 
 
 @pytest.mark.parametrize("image_wh", [(333, 150), (45, 70)])
-def test_masks_in_the_pictures_pixels(once, rng, image_wh):
+def test_masks_in_the_images_pixels(once, rng, image_wh):
     arguments = nms_free_rows(rng, 2, 12, 5), prototypes(rng, 2, 5, 24, 40), SIZE
     found = once.check("yolov8_segment", *arguments, image_wh=image_wh, max_output=7, nms_free=True, tolerance=1e-5)
     assert found.masks.any()
 
 
-def test_poses_in_the_pictures_pixels(once, rng):
+def test_poses_in_the_images_pixels(once, rng):
     options = {"image_wh": IMAGES, "nms_free": True, "tolerance": 1e-5}
     for shape, clip in [((17, 3), True), ((4, 2), False)]:
         rows = nms_free_rows(rng, 2, 40, shape[0] * shape[1]).astype("float16")
@@ -81,7 +81,7 @@ def test_poses_in_the_pictures_pixels(once, rng):
     assert found.keypoints[0, 0].tolist() == [[40, 44, 0.5], [0, 96, 0.25]]
 
 
-def test_turned_boxes_in_the_pictures_pixels(once, rng):
+def test_rotated_boxes_in_the_images_pixels(once, rng):
     once.check("yolov8_obb", nms_free_rows(rng, 2, 40, 1), SIZE, image_wh=IMAGES, nms_free=True, tolerance=1e-5)
     rows = np.float32([[[60, 30, 20, 10, 0.9, 2, np.pi / 6]]])
     found = once.yolov8_obb(rows, (64, 64), image_wh=[(128, 96)], nms_free=True)

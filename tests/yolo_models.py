@@ -68,7 +68,7 @@ def final(*rows, count=84):
 
 
 def constant_model(path, *outputs, input_wh=(64, 64), **metadata):
-    """A network that gives the same for any picture."""
+    """A network that gives the same for any image."""
     kind, names = onnx.helper.np_dtype_to_tensor_dtype(outputs[0].dtype), [f"output{i}" for i in range(len(outputs))]
     graph = onnx.helper.make_graph(
         [onnx.helper.make_node("Identity", [f"{name} values"], [name]) for name in names],

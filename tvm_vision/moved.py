@@ -1,4 +1,4 @@
-"""A pickle names the module of each class and function in it. Those of release 0.1.0 are led to where theirs is now."""
+"""A pickle names the module of each class and function in it. This leads those of earlier releases to their homes."""
 
 import importlib
 import sys
@@ -6,12 +6,26 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-_HOMES = {
-    "api.cascade": dict.fromkeys(("Cascade", "cascade_detect"), "detect.cascade"),
-    "api.hog": {"hog_detect": "detect.hog"},
-    "api.training": {"train_cascade": "detect.cascade.training"},
-    "detect.cascade_model": dict.fromkeys(("Feature", "Node", "Rectangle", "Stage"), "detect.cascade.model"),
+_HOMES: dict[str, dict[str, tuple[str, ...]]] = {
+    "api.cascade": {"public": ("Cascade", "cascade_detect")},
+    "api.cascade_batch": {"public": ("PackedCascade",)},
+    "api.haar": {"public": ("best_stumps", "haar_feature_set", "haar_features")},
+    "api.hog": {"public": ("hog", "hog_detect", "hog_scores")},
+    "api.hog_params": {"public": ("HogParams",)},
+    "api.integral": {"public": ("integral_image",)},
+    "api.plans.atlas": {"api.sliding_window.atlas": ("Atlas",)},
+    "api.plans.cascade": {"api.cascade.plan": ("Plan",)},
+    "api.plans.grids": {"api.sliding_window.grids": ("Grids",)},
+    "api.plans.hog": {"api.hog.plan": ("Plan",)},
+    "api.proposal": {"public": ("proposal",)},
+    "api.sorting": {"public": ("argsort", "sort", "topk")},
+    "api.suppression": {"public": ("batched_nms", "multiclass_nms", "nms")},
+    "api.training": {"public": ("train_cascade",)},
+    "api.yolo": {"public": ("region", "unletterbox", "yolo_detect", "yolov8_detect", "yolox_detect")},
+    "detect.cascade_model": {"detect.cascade.model": ("Feature", "Node", "Rectangle", "Stage")},
 }
+"""For each module that a pickle may name: the modules that its names went to."""
+_STILL_THERE = ("api.cascade", "api.hog", "api.yolo")
 
 
 def forwarder(module: str) -> Callable[[str], Any]:
@@ -19,13 +33,14 @@ def forwarder(module: str) -> Callable[[str], Any]:
     homes = _HOMES[module.removeprefix(f"{__package__}.")]
 
     def find(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{homes[name]}", __package__), name)
+        for home, names in homes.items():
+            if name in names:
+                return getattr(importlib.import_module(f".{home}", __package__), name)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
     return find
 
 
-for _gone in (f"{__package__}.{name}" for name in _HOMES if name != "api.hog"):
+for _gone in (f"{__package__}.{name}" for name in _HOMES if name not in _STILL_THERE):
     sys.modules[_gone] = ModuleType(_gone)
     vars(sys.modules[_gone])["__getattr__"] = forwarder(_gone)

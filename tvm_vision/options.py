@@ -9,7 +9,7 @@ FLOATS: tuple[str, ...] = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
 NUMBERS = FLOATS + INTEGERS
 ORDERED = (*NUMBERS, "bool")
-TURNED = "cxcywhr"
+ROTATED = "cxcywhr"
 
 Activation = Literal["sigmoid", "softmax"]
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "cxcywhr"]
@@ -45,4 +45,4 @@ def compute_type(*dtypes: str) -> str:
 
 
 def box_columns(box_format: str) -> int:
-    return 5 if box_format == TURNED else 4
+    return 5 if box_format == ROTATED else 4

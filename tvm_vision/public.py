@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .api import OPERATORS
-from .api.cascade_batch import PackedCascade
-from .api.haar import haar_feature_set
-from .api.hog_params import HogParams
+from .api.cascade.detect import PackedCascade
+from .api.cascade.haar import haar_feature_set
+from .api.hog.params import HogParams
 from .api.untraced import has_mode, is_compiling, is_jit_tracing, is_making_fx
 from .compiler.tools import BuildError
 from .detect.cascade import Cascade, cascade_detect

@@ -16,7 +16,7 @@ class Detections(NamedTuple):
     """Each image's detections, best first. Rows past `count` hold 0, and -1 in `classes` and `indices`."""
 
     boxes: Any
-    """[B, M, 4] as x1, y1, x2, y2. Turned boxes are [B, M, 5] as cx, cy, w, h, degrees."""
+    """[B, M, 4] as x1, y1, x2, y2. Rotated boxes are [B, M, 5] as cx, cy, w, h, degrees."""
     scores: Any
     """[B, M]"""
     classes: Any

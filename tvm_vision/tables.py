@@ -15,7 +15,7 @@ HOG_MARGIN = 1
 class Level(NamedTuple):
     """One size of a pyramid, in the atlas's pixels.
 
-    Its frame is [left, right) x [top, bottom). That holds the resized picture at (x, y), and the picture's reflection
+    Its frame is [left, right) x [top, bottom). That holds the resized image at (x, y), and the image's reflection
     everywhere else. Frames do not overlap.
     """
 
@@ -53,7 +53,7 @@ class Grid(NamedTuple):
     step_x: Any
     step_y: Any
     width: Any
-    """Of a window's box, in the picture's pixels. Neither side is less than that of an earlier level."""
+    """Of a window's box, in the image's pixels. Neither side is less than that of an earlier level."""
     height: Any
     start: Any
     """Where the detector's verdicts on it begin: the number of a cascade's tile, or of a HOG score."""

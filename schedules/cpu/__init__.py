@@ -1,6 +1,6 @@
 """The CPU schedule and its programs."""
 
-from tvm_vision.ops.discovery import import_modules
+from tvm_vision.discovery import import_modules
 
 from .schedule import CpuSchedule
 

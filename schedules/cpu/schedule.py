@@ -7,8 +7,8 @@ import attrs
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, as_expr, dtype_of, substitute
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, as_expr, dtype_of, substitute
 
 from ..base import TargetSchedule
 from .workers import alone_or_together

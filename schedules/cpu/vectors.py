@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.definition import Let
-from tvm_vision.ops.expr import Expr, dtype_of
+from tvm_vision.language import ir
+from tvm_vision.language.definition import Let
+from tvm_vision.language.expr import Expr, dtype_of
 
 _WIDEST = 32
 

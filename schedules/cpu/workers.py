@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, as_expr
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, as_expr
 
 _WORKERS = 64
 

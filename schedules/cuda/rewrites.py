@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from tvm_vision.ops.expr import Expr, dtype_of
+from tvm_vision.language.expr import Expr, dtype_of
 
 _ROUNDED = {"float32": "__f{}_rn", "float64": "__d{}_rn"}
 _CHOOSE = "template <class A, class B> __device__ inline auto choose(bool c, A a, B b) { return c ? a : b; }\n"

@@ -6,7 +6,7 @@ from typing import ClassVar
 import attrs
 from tvm import s_tir, tirx
 
-from tvm_vision.ops.expr import Expr
+from tvm_vision.language.expr import Expr
 
 from ..base import TargetSchedule
 from .device import Device

@@ -1,4 +1,4 @@
-"""The IoU of all pairs, NMS of turned boxes, and soft NMS."""
+"""The IoU of all pairs, NMS of rotated boxes, and soft NMS."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,13 +9,13 @@ import torchvision
 
 import tvm_vision as tv
 from tvm_vision.selfcheck.compare import assert_same
-from tvm_vision.selfcheck.samples import clustered_boxes, scores, turned_boxes
+from tvm_vision.selfcheck.samples import clustered_boxes, rotated_boxes, scores
 
 from .workload import Workload, on_gpu, on_host, seeded
 
 _IOU, _SIGMA, _SOFT_IOU, _LEAST_SCORE = 0.5, 0.5, 0.3, 0.001
-_TURNED = {"box_format": "cxcywhr"}
-_HAS_TURNED_PEER = hasattr(torch.ops.torchvision, "box_iou_rotated")
+_ROTATED = {"box_format": "cxcywhr"}
+_HAS_ROTATED_PEER = hasattr(torch.ops.torchvision, "box_iou_rotated")
 """Older releases of torchvision have none."""
 
 
@@ -39,14 +39,14 @@ def _scored(make: Callable[..., Any], n: int) -> tuple[torch.Tensor, ...]:
     return on_gpu(make(rng, n), scores(rng, n))
 
 
-def _torch_turned_iou(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _torch_rotated_iou(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torchvision.ops.box_iou(a, b, fmt="cxcywhr")
 
 
-def _torch_turned_nms(boxes: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def _torch_rotated_nms(boxes: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Greedy NMS is where this settles: keep each box that no kept box before it overlaps."""
     order = values.argsort(descending=True)
-    beats = (_torch_turned_iou(boxes[order], boxes[order]) > _IOU).triu_(1)
+    beats = (_torch_rotated_iou(boxes[order], boxes[order]) > _IOU).triu_(1)
     kept = torch.ones_like(order, dtype=torch.bool)
     while not torch.equal(kept, unbeaten := ~beats[kept].any(0)):
         kept = unbeaten
@@ -63,10 +63,10 @@ def _torch_soft_nms(method: str, boxes: torch.Tensor, values: torch.Tensor) -> t
     return list(taken.values()), list(taken)
 
 
-def _turned_nms(n: int) -> Workload:
-    peers = {"torchvision's IoU": _torch_turned_nms} if _HAS_TURNED_PEER else {}
-    options = {"iou_threshold": _IOU, **_TURNED}
-    return _row(f"turned nms {n}", "nms", partial(_scored, turned_boxes, n), options, peers=peers, waits=True)
+def _rotated_nms(n: int) -> Workload:
+    peers = {"torchvision's IoU": _torch_rotated_nms} if _HAS_ROTATED_PEER else {}
+    options = {"iou_threshold": _IOU, **_ROTATED}
+    return _row(f"rotated nms {n}", "nms", partial(_scored, rotated_boxes, n), options, peers=peers, waits=True)
 
 
 def _soft_nms(n: int, method: str) -> Workload:
@@ -90,12 +90,12 @@ WORKLOADS = [
         peers={"torchvision": torchvision.ops.box_iou},
     ),
     _row(
-        "turned box_iou 2000x2000",
+        "rotated box_iou 2000x2000",
         "box_iou",
-        partial(_two_lists, turned_boxes, 2000),
-        _TURNED,
-        peers={"torchvision": _torch_turned_iou} if _HAS_TURNED_PEER else {},
+        partial(_two_lists, rotated_boxes, 2000),
+        _ROTATED,
+        peers={"torchvision": _torch_rotated_iou} if _HAS_ROTATED_PEER else {},
     ),
-    *map(_turned_nms, (2000, 20000)),
+    *map(_rotated_nms, (2000, 20000)),
     *(_soft_nms(n, method) for n in (1000, 5000) for method in ("linear", "gaussian")),
 ]

@@ -92,8 +92,8 @@ def photographs() -> np.ndarray:
     """Grey 1080 x 1920: scikit-image's photographs side by side, each at its own resolution."""
     from skimage import color, data
 
-    pictures = [getattr(data, name)() for name in ("astronaut", "coffee", "camera", "rocket", "chelsea", "astronaut")]
-    greys = [(255 * color.rgb2gray(p)).round().astype("uint8") if p.ndim == 3 else p for p in pictures]
+    images = [getattr(data, name)() for name in ("astronaut", "coffee", "camera", "rocket", "chelsea", "astronaut")]
+    greys = [(255 * color.rgb2gray(p)).round().astype("uint8") if p.ndim == 3 else p for p in images]
     strip = np.hstack([np.pad(grey, ((0, 60), (0, 0)), "reflect")[:360] for grey in greys])
     return np.vstack([np.roll(strip, -1100 * row, 1)[:, :1920] for row in range(3)])
 

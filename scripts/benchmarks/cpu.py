@@ -89,9 +89,9 @@ def _portrait() -> np.ndarray:
     return cv2.resize(cv2.cvtColor(skimage.data.astronaut()[:, 12:449], cv2.COLOR_RGB2GRAY), (512, 600))
 
 
-def _cascade(picture: Callable[[], np.ndarray], path: str = _HAAR_FACES) -> Pair:
+def _cascade(make_image: Callable[[], np.ndarray], path: str = _HAAR_FACES) -> Pair:
     """OpenCV is given our copy of the file, since it cannot read scikit-image's."""
-    image, cascade = picture(), tv.Cascade.load(path)
+    image, cascade = make_image(), tv.Cascade.load(path)
     with tempfile.TemporaryDirectory() as folder:
         cascade.save(f"{folder}/cascade.xml")
         peer = partial(cv2.CascadeClassifier(f"{folder}/cascade.xml").detectMultiScale2, image)

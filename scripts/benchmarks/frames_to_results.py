@@ -12,7 +12,7 @@ from torch import Tensor
 
 import tvm_vision as tv
 from tvm_vision.selfcheck.compare import assert_same
-from tvm_vision.selfcheck.samples import picture
+from tvm_vision.selfcheck.samples import random_image
 from tvm_vision.selfcheck.samples.yolo_tasks import prototypes
 
 from .workload import Workload, on_gpu, on_host, require, seeded
@@ -41,7 +41,7 @@ def _letterbox(batch: int) -> Workload:
         return library.letterbox(frames, _INPUT, dtype="float16")
 
     def make() -> tuple[Tensor, ...]:
-        return on_gpu(picture(seeded(), _IMAGE[0], _IMAGE[1] * batch, 3).reshape(batch, *_IMAGE[::-1], 3))
+        return on_gpu(random_image(seeded(), _IMAGE[0], _IMAGE[1] * batch, 3).reshape(batch, *_IMAGE[::-1], 3))
 
     name = f"letterbox 1080p to 640x640, batch {batch}"
     return Workload(name, make, partial(run, tv), _same_as_reference(run), {"torch": _torch_letterbox})
@@ -59,7 +59,7 @@ def _torch_masks(coefficients: Tensor, planes: Tensor, boxes: Tensor) -> Tensor:
 
 
 def _objects(rng: np.random.Generator, count: int) -> np.ndarray:
-    """Boxes as cx, cy, w, h within the picture's part of the input."""
+    """Boxes as cx, cy, w, h within the image's part of the input."""
     return rng.uniform([40, 180, 30, 30], [600, 460, 200, 200], (count, 4))
 
 
@@ -100,14 +100,14 @@ def _nms_free_output() -> tuple[Tensor]:
     return (torch.cat([_corners(rows[:, :4]), rows[:, 4:]], 1)[None],)
 
 
-def _contenders(output: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+def _candidates(output: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
     """The rows whose best score passes, that score, and its class."""
     scores, labels = output[0, 4 : 4 + classes].max(0)
     (passing,) = torch.where(scores > _SCORE)
     return output[0].T[passing], scores[passing], labels[passing]
 
 
-def _to_picture(points: Tensor) -> Tensor:
+def _to_image(points: Tensor) -> Tensor:
     """In place, for x and y by turns."""
     points[..., 0::2].mul_(_ZOOM).clamp_(0, _IMAGE[0])
     points[..., 1::2].sub_(_TOP).mul_(_ZOOM).clamp_(0, _IMAGE[1])
@@ -115,10 +115,10 @@ def _to_picture(points: Tensor) -> Tensor:
 
 
 def _torch_detect(output: Tensor, classes: int = 80) -> tuple[Tensor, ...]:
-    rows, scores, labels = _contenders(output, classes)
+    rows, scores, labels = _candidates(output, classes)
     boxes = _corners(rows[:, :4])
     kept = torchvision.ops.batched_nms(boxes, scores, labels, _IOU)
-    return _to_picture(boxes[kept]), scores[kept], labels[kept], rows[kept, 4 + classes :]
+    return _to_image(boxes[kept]), scores[kept], labels[kept], rows[kept, 4 + classes :]
 
 
 def _torch_segment(output: Tensor, planes: Tensor) -> tuple[Tensor, ...]:
@@ -131,13 +131,13 @@ def _torch_segment(output: Tensor, planes: Tensor) -> tuple[Tensor, ...]:
 def _torch_pose(output: Tensor) -> tuple[Tensor, ...]:
     *fields, numbers = _torch_detect(output, 1)
     keypoints = numbers.unflatten(1, (17, 3))
-    _to_picture(keypoints[..., :2])
+    _to_image(keypoints[..., :2])
     return *fields, keypoints
 
 
 def _torch_obb(output: Tensor) -> tuple[Tensor, ...]:
     """Not exact: boxes overlap as Gaussians do, and one that is itself suppressed still suppresses."""
-    rows, scores, labels = _contenders(output, 15)
+    rows, scores, labels = _candidates(output, 15)
     scores, order = scores.sort(descending=True)
     rows, labels = rows[order], labels[order]
     cos, sin, (along, across) = rows[:, -1].cos(), rows[:, -1].sin(), (rows[:, 2:4] ** 2 / 12).T
@@ -154,7 +154,7 @@ def _torch_obb(output: Tensor) -> tuple[Tensor, ...]:
 
 def _torch_nms_free(output: Tensor) -> tuple[Tensor, ...]:
     rows = output[0, output[0, :, 4] > _SCORE]
-    return _to_picture(rows[:, :4]), rows[:, 4], rows[:, 5].int()
+    return _to_image(rows[:, :4]), rows[:, 4], rows[:, 5].int()
 
 
 def _one_call(function: str, make: Callable[[], Any], peers: dict[str, Any], **options: Any) -> Workload:

@@ -1,4 +1,4 @@
-"""The people detector's geometry on a 1080p picture, with random weights.
+"""The people detector's geometry on a 1080p image, with random weights.
 
 At one scale the result is every window's score. Over the pyramid it is the few hundred best windows, which takes all
 the scores too, and then a wait for their number. The peer stops at the scores, and leaves them on the GPU.
@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 import tvm_vision as tv
-from tvm_vision.reference.pyramid import resize
+from tvm_vision.reference.images.pyramid import resize
 from tvm_vision.selfcheck.compare import assert_same
-from tvm_vision.selfcheck.samples import linear_svm, picture
+from tvm_vision.selfcheck.samples import linear_svm, random_image
 
 from .workload import Workload, on_gpu, on_host, require, seeded, tenfold
 
@@ -23,7 +23,7 @@ _CHECKED_LEVELS = (9, 26, 43)
 
 
 def _inputs(colour: str, width: int = _WIDTH, height: int = _HEIGHT) -> tuple[torch.Tensor, ...]:
-    return on_gpu(picture(seeded(), width, height, *_CHANNELS[colour]), linear_svm(seeded()))
+    return on_gpu(random_image(seeded(), width, height, *_CHANNELS[colour]), linear_svm(seeded()))
 
 
 def _adopt(image: torch.Tensor, weights: torch.Tensor, bias: float, _: Any) -> tuple[torch.Tensor, ...]:
@@ -68,7 +68,7 @@ def _check_batch(result: Any, image: Any, svm: Any, threshold: float) -> None:
 
 
 def _crops() -> tuple[torch.Tensor, ...]:
-    (sample,) = on_gpu(picture(seeded(), 64, 128 * 100).reshape(100, 128, 64, 1))
+    (sample,) = on_gpu(random_image(seeded(), 64, 128 * 100).reshape(100, 128, 64, 1))
     return (sample.repeat(_CROPS // 100, 1, 1, 1),)
 
 

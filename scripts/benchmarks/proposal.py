@@ -1,4 +1,4 @@
-"""The proposal layer of Faster R-CNN for 600 x 1000 pictures: the best 6000 boxes in, 300 out."""
+"""The proposal layer of Faster R-CNN for 600 x 1000 images: the best 6000 boxes in, 300 out."""
 
 from functools import cache, partial
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import torchvision
 
 import tvm_vision as tv
-from tvm_vision.api.proposal import base_anchors
+from tvm_vision.api.rcnn.proposal import base_anchors
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import rpn_outputs
 

@@ -79,10 +79,10 @@ def _nms(n: int, make: Callable[[int], tuple[np.ndarray, np.ndarray]] = _cluster
     return Workload(f"nms {n}{note}", lambda: (*on_gpu(*make(n)), _IOU), tv.nms, check_kept, peers, waits=True)
 
 
-def _dense(batch: int, n: int, classes: int, contenders: int) -> Inputs:
+def _dense(batch: int, n: int, classes: int, candidates: int) -> Inputs:
     """About so many of an image's scores are over one half."""
     rng, generator = seeded(), torch.Generator("cuda").manual_seed(0)
-    table = torch.rand(batch, n, classes, device="cuda", generator=generator).mul_(n * classes / contenders)
+    table = torch.rand(batch, n, classes, device="cuda", generator=generator).mul_(n * classes / candidates)
     return *on_gpu(batch_of_boxes(rng, batch, n)), table.add_(1).reciprocal_(), 0.7, 0.5
 
 
@@ -139,9 +139,9 @@ WORKLOADS = [
         waits=True,
     ),
     *(
-        _multiclass(f"{batch}x8400x80, score {score}, IoU 0.7", batch, 8400, 80, contenders)
+        _multiclass(f"{batch}x8400x80, score {score}, IoU 0.7", batch, 8400, 80, candidates)
         for batch in (1, 32)
-        for score, contenders in ((0.25, 400), (0.001, 8000))
+        for score, candidates in ((0.25, 400), (0.001, 8000))
     ),
     _multiclass("8x8400x1203, 200,000 candidates an image", 8, 8400, 1203, 200_000),
     _multiclass("1x200x20000, all passing", 1, 200, 20000, 200 * 20000),

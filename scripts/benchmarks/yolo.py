@@ -110,8 +110,8 @@ def _yolo(batch: int, score: float, most: int) -> Workload:
     return Workload(name, partial(_heads, batch, score), partial(run, tv), check, peers, adopt=_raw_heads)
 
 
-def _new_picture(rng: np.random.Generator, width: int) -> Inputs:
-    """Heads as `_heads` makes them, and the size of the picture that they are from."""
+def _new_image(rng: np.random.Generator, width: int) -> Inputs:
+    """Heads as `_heads` makes them, and the size of the image that they are from."""
     generator = torch.Generator("cuda").manual_seed(int(rng.integers(1 << 62)))
     heads = [torch.randn(3, _CHANNELS, side, side, device="cuda", generator=generator).mul_(1.5) for side in _GRIDS]
     for head in heads:
@@ -121,11 +121,11 @@ def _new_picture(rng: np.random.Generator, width: int) -> Inputs:
     return [head.view(1, -1, *head.shape[2:]) for head in heads], (width, int(width * rng.uniform(0.5, 1.5)))
 
 
-def _in_picture(heads: Sequence[Any], image_wh: Any) -> Any:
+def _in_image(heads: Sequence[Any], image_wh: Any) -> Any:
     return tv.yolo_detect(heads, _ANCHORS, (_SIDE, _SIDE), image_wh=image_wh)
 
 
-def _check_picture(found: Any, heads: list[torch.Tensor], image_wh: tuple[int, int]) -> None:
+def _check_image(found: Any, heads: list[torch.Tensor], image_wh: tuple[int, int]) -> None:
     """The reference would take minutes for so many calls, so it checks one in twenty."""
     if image_wh[0] % 20 == 0:
         expected = tv.reference.yolo_detect(on_host(*heads), _ANCHORS, (_SIDE, _SIDE), image_wh=image_wh)
@@ -136,12 +136,12 @@ FRAMES = [
     Frames(
         "yolo_detect, new image_wh",
         (320, 4000),
-        _new_picture,
-        _in_picture,
-        _check_picture,
+        _new_image,
+        _in_image,
+        _check_image,
         {
-            "ours, fixed image_wh": lambda heads, _: _in_picture(heads, (1920, 1080)),
-            "ours, no image_wh": lambda heads, _: _in_picture(heads, None),
+            "ours, fixed image_wh": lambda heads, _: _in_image(heads, (1920, 1080)),
+            "ours, no image_wh": lambda heads, _: _in_image(heads, None),
         },
     )
 ]

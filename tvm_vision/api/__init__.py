@@ -3,12 +3,10 @@
 Every module of this package is imported, so a function marked with `@operator` appears in `OPERATORS`.
 """
 
-import importlib
-import pkgutil
+from tvm_vision.discovery import import_modules
 
 from .registry import OPERATORS
 
 __all__ = ["OPERATORS"]
 
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+import_modules(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_vision.detect.files import replace_file
+from tvm_vision.writing import replace_file
 
 from .detectors import Detection
 from .videos import is_video
@@ -18,7 +18,7 @@ _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30,
 
 
 class CocoResults:
-    """Gathers detections for one file. With a data set's annotations, pictures and categories get its ids."""
+    """Gathers detections for one file. With a data set's annotations, images and categories get its ids."""
 
     def __init__(self, path: Path, inputs: Sequence[Path], annotations: Path | None, names: Sequence[str]) -> None:
         if not os.access(path.parent, os.W_OK) or path.is_dir():
@@ -49,7 +49,7 @@ class CocoResults:
     def _image_id(self, source: Path, frame: int | None) -> Any:
         if self._images is not None:
             if source.name not in self._images:
-                raise ValueError(f"--annotations: expected one picture called {source.name!r}")
+                raise ValueError(f"--annotations: expected one image called {source.name!r}")
             return self._images[source.name]
         if frame is not None:
             return f"{source.name}#{frame}"
@@ -73,8 +73,8 @@ class CocoResults:
             result["segmentation"] = run_lengths(detection.mask)
         if detection.keypoints is not None:
             result["keypoints"] = [value for point in detection.keypoints for value in [*point, 1][:3]]
-        if detection.turned_box is not None:
-            result["turned_box"] = detection.turned_box
+        if detection.rotated_box is not None:
+            result["rotated_box"] = detection.rotated_box
         return result
 
 
@@ -92,7 +92,7 @@ def _holds_results(path: Path) -> bool:
 
 
 def _read_ids(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """By the names of pictures, without those that several share, and by the names of categories."""
+    """By the names of images, without those that several share, and by the names of categories."""
     try:
         tree, images = json.loads(path.read_bytes()), dict[str, list[Any]]()
         for image in tree["images"]:

@@ -1,4 +1,4 @@
-"""Find faces, people or other objects in pictures and videos."""
+"""Find faces, people or other objects in images and videos."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from .messages import complaint
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("pictures", nargs="+", type=Path, metavar="PICTURE", help="pictures, videos or folders")
+    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="images, videos or folders")
     kinds = parser.add_mutually_exclusive_group(required=True)
     kinds.add_argument("--faces", action="store_true", help="with OpenCV's frontal face cascade")
     kinds.add_argument("--people", action="store_true", help="with HOG, and OpenCV's SVM or that of --svm")
@@ -20,10 +20,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="a cascade's neighbours (default: 3), the SVM's score (0) or the model's score (0.25) to exceed",
     )
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each picture or frame")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each image or frame")
     parser.add_argument("--coco", type=Path, metavar="JSON", help="also write all detections here, as COCO results")
     parser.add_argument("--annotations", type=Path, metavar="JSON", help="COCO annotations, whose ids --coco takes")
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write the pictures here, with boxes drawn")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write the images here, with boxes drawn")
     parser.add_argument("--target", help="cuda or cpu; the default is CUDA if there is a GPU")
     model = parser.add_argument_group("with --model")
     model.add_argument("--iou", type=float, help="a box suppresses those that it overlaps by more (default: 0.45)")
@@ -41,11 +41,11 @@ def run(args: argparse.Namespace) -> int:
     from .detectors import choose_detector
     from .devices import choose_place
     from .drawing import Gallery
-    from .folders import find_pictures
+    from .folders import find_images
     from .search import HEADING, Search
 
-    if not (paths := find_pictures(args.pictures)):
-        raise ValueError(f"no pictures in {', '.join(map(str, args.pictures))}")
+    if not (paths := find_images(args.images)):
+        raise ValueError(f"no images in {', '.join(map(str, args.images))}")
     place, description = choose_place(args.target)
     detector = choose_detector(args, place)
     gallery = Gallery(args.output, paths) if args.output else None
@@ -54,12 +54,12 @@ def run(args: argparse.Namespace) -> int:
     if not args.json:
         print(f"Detecting on {description}. Operators are compiled the first time.", file=sys.stderr)
         print(HEADING)
-    for path in tqdm(paths, unit="picture", leave=False, disable=None):
+    for path in tqdm(paths, unit="image", leave=False, disable=None):
         try:
             search(path)
         except BrokenPipeError:
             raise
-        except Exception as error:  # Such as a picture too large for the device. The next may be fine.
+        except Exception as error:  # Such as an image too large for the device. The next may be fine.
             failures += 1
             tqdm.write(complaint(path, error), sys.stderr)
     if coco:

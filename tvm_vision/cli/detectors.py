@@ -1,4 +1,4 @@
-"""The detectors of `tvm-vision detect`, each as a function from an RGB picture to its detections."""
+"""The detectors of `tvm-vision detect`, each as a function from an RGB image to its detections."""
 
 import argparse
 import math
@@ -22,7 +22,7 @@ class Detection(NamedTuple):
     """That of its class, where the detector has classes."""
     mask: np.ndarray | None = None
     keypoints: list[list[float]] | None = None
-    turned_box: list[float] | None = None
+    rotated_box: list[float] | None = None
 
 
 class Detector(NamedTuple):
@@ -63,8 +63,8 @@ def choose_detector(args: argparse.Namespace, place: ArrayPlace) -> Detector:
 
 
 def _windows(scan: Callable[[Any], tuple[Any, Any]], label: str, place: ArrayPlace) -> Detector:
-    def detect(picture: np.ndarray) -> list[Detection]:
-        boxes, scores = map(place.to_numpy, scan(place.from_numpy(picture[..., ::-1].copy())))
+    def detect(image: np.ndarray) -> list[Detection]:
+        boxes, scores = map(place.to_numpy, scan(place.from_numpy(image[..., ::-1].copy())))
         rows = zip(boxes.tolist(), scores.tolist(), strict=True)
         found = [Detection([x, y, x + w, y + h], round(score, 5), label) for (x, y, w, h), score in rows]
         return sorted(found, key=lambda detection: -detection.score)
@@ -82,11 +82,11 @@ def _model(args: argparse.Namespace, place: ArrayPlace) -> Detector:
     model = OnnxDetector(args.model, place.target, **claims)
     classes = args.classes and model.class_numbers([word.strip() for word in args.classes.split(",")])
 
-    def detect(picture: np.ndarray) -> list[Detection]:
-        found = model(picture, *thresholds, classes=classes or None)
+    def detect(image: np.ndarray) -> list[Detection]:
+        found = model(image, *thresholds, classes=classes or None)
         columns = [
             *(_rounded(found.boxes, 3), _rounded(found.scores, 5), found.labels.tolist(), found.classes.tolist()),
-            *(found.masks, _rounded(found.keypoints, 3), _rounded(found.turned_boxes, 3)),
+            *(found.masks, _rounded(found.keypoints, 3), _rounded(found.rotated_boxes, 3)),
         ]
         return [Detection._make(c if c is None else c[i] for c in columns) for i in range(len(found.boxes))]
 

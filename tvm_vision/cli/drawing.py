@@ -1,4 +1,4 @@
-"""Pictures with their detections drawn."""
+"""Images with their detections drawn."""
 
 import contextlib
 import itertools
@@ -27,23 +27,23 @@ _LIMBS = (3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11)
 
 
 class Gallery:
-    """A folder of drawn pictures and videos. None replaces an input, or another of the same run."""
+    """A folder of drawn images and videos. None replaces an input, or another of the same run."""
 
     def __init__(self, folder: Path, inputs: Sequence[Path]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._taken = folder, {_identity(path) for path in inputs if os.path.exists(path)}
 
-    def add(self, source: Path, picture: np.ndarray, found: Sequence[Detection]) -> Path:
+    def add(self, source: Path, image: np.ndarray, found: Sequence[Detection]) -> Path:
         try:
             with self._new_path(source) as path:
-                draw(picture, found).save(path, quality=92)
+                draw(image, found).save(path, quality=92)
         except OSError as error:
             raise ValueError(f"cannot write its copy to {self._folder}: {error.strerror or error}") from error
         return path
 
     @contextlib.contextmanager
     def video(self, source: Path, rate: float) -> Iterator[Callable[[np.ndarray, Sequence[Detection]], Path]]:
-        """A function that does for each frame what `add` does for a picture."""
+        """A function that does for each frame what `add` does for an image."""
         with self._new_path(source) as path, write_video(path, rate) as write:
 
             def add(frame: np.ndarray, found: Sequence[Detection]) -> Path:
@@ -63,8 +63,8 @@ class Gallery:
                 self._taken.add(_identity(path))
 
 
-def draw(picture: np.ndarray, found: Sequence[Detection]) -> Image.Image:
-    image = Image.fromarray(picture)
+def draw(pixels: np.ndarray, found: Sequence[Detection]) -> Image.Image:
+    image = Image.fromarray(pixels)
     line = max(round(max(image.size) / 400), 2)
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(7 * line)
     for detection in reversed(found):
@@ -72,10 +72,10 @@ def draw(picture: np.ndarray, found: Sequence[Detection]) -> Image.Image:
             image.paste(_colour(detection), mask=Image.fromarray(detection.mask * np.uint8(_MASK_OPACITY)))
     for detection in reversed(found):
         (x1, y1, x2, y2), colour = detection.box, _colour(detection)
-        if detection.turned_box is None:
+        if detection.rotated_box is None:
             pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
         else:
-            points = corners(np.array([detection.turned_box]))[0].tolist()
+            points = corners(np.array([detection.rotated_box]))[0].tolist()
             pen.line([*points, *points[:2]], colour, line, joint="curve")
         _draw_pose(pen, detection.keypoints or [], colour, line)
         corner, text = (x1, max(y1 - 8 * line, 0)), f"{detection.label} {detection.score:.3g}"

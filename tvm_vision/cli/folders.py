@@ -1,4 +1,4 @@
-"""Finding the pictures that a command is given, and telling them from the ones that it drew."""
+"""Finding the images that a command is given, and telling them from the ones that it drew."""
 
 import itertools
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from .videos import is_video
 
-_PICTURE = re.compile(r"\.(avif|bmp|gif|hei[cf]|jfif|jp2|jpe|jpe?g|p[bgnp]m|png|tiff?|webp)", re.IGNORECASE)
+_IMAGE = re.compile(r"\.(avif|bmp|gif|hei[cf]|jfif|jp2|jpe|jpe?g|p[bgnp]m|png|tiff?|webp)", re.IGNORECASE)
 _RESULT = re.compile(r"(?P<source>.*)\.detections(-\d+)?\.(jpg|mp4|png)", re.DOTALL)
 
 
-def find_pictures(paths: Iterable[Path]) -> list[Path]:
-    """Each file as it was named, and for each folder the pictures anywhere below it.
+def find_images(paths: Iterable[Path]) -> list[Path]:
+    """Each file as it was named, and for each folder the images anywhere below it.
 
     A result that is named along with its source, as by `photos/*`, is left out.
     """
@@ -25,13 +25,13 @@ def find_pictures(paths: Iterable[Path]) -> list[Path]:
 
 
 def result_names(source: Path) -> Iterator[str]:
-    """What the drawn copy of a picture may be called, best first."""
+    """What the drawn copy of an image may be called, best first."""
     suffix = ".jpg" if source.suffix.lower() in (".jpg", ".jpeg", ".jfif") else ".mp4" if is_video(source) else ".png"
     return (f"{source.stem}.detections{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
 
 
 def _source_of(path: Path) -> str | None:
-    """The stem of the picture that this one was drawn from, if it is a result."""
+    """The stem of the image that this one was drawn from, if it is a result."""
     return match["source"] if (match := _RESULT.fullmatch(path.name)) else None
 
 
@@ -48,7 +48,7 @@ def _search(folder: Path, seen: set[Path]) -> Iterator[Path]:
     for path in entries:
         if os.path.isdir(path):
             yield from _search(path, seen)
-        elif _PICTURE.fullmatch(path.suffix) and not _source_of(path) and not _is_special(path):
+        elif _IMAGE.fullmatch(path.suffix) and not _source_of(path) and not _is_special(path):
             yield path
 
 

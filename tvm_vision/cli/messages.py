@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def complaint(path: Path, error: Exception) -> str:
-    """The line that a command prints for a picture that it goes on without."""
+    """The line that a command prints for an image that it goes on without."""
     return printable(f"tvm-vision: {path}: {cause(error).removeprefix(f'{path}: ')}")
 
 

@@ -13,11 +13,11 @@ from tqdm import tqdm
 from .coco import CocoResults, run_lengths
 from .detectors import Detection, Detector
 from .drawing import Gallery
+from .images import read_image
 from .messages import printable
-from .pictures import read_picture
 from .videos import is_video, read_video
 
-HEADING = f"{'x1':>7} {'y1':>7} {'x2':>7} {'y2':>7} {'score':>8}  {'label':<16} picture"
+HEADING = f"{'x1':>7} {'y1':>7} {'x2':>7} {'y2':>7} {'score':>8}  {'label':<16} image"
 
 
 @attrs.frozen
@@ -28,13 +28,13 @@ class Search:
     coco: CocoResults | None
 
     def __call__(self, path: Path) -> None:
-        written = self._video(path) if is_video(path) else self._picture(path)
+        written = self._video(path) if is_video(path) else self._image(path)
         if written and not self.is_json:
             tqdm.write(f"wrote {printable(written)}", sys.stderr)
 
-    def _picture(self, path: Path) -> Path | None:
-        found = self._report(path, None, picture := read_picture(path))
-        return self.gallery.add(path, picture, found) if self.gallery else None
+    def _image(self, path: Path) -> Path | None:
+        found = self._report(path, None, image := read_image(path))
+        return self.gallery.add(path, image, found) if self.gallery else None
 
     def _video(self, path: Path) -> Path | None:
         with contextlib.ExitStack() as stack:
@@ -45,8 +45,8 @@ class Search:
                 written = add(frame, found) if add else None
         return written
 
-    def _report(self, path: Path, frame: int | None, picture: np.ndarray) -> list[Detection]:
-        found = self.detector.detect(picture)
+    def _report(self, path: Path, frame: int | None, image: np.ndarray) -> list[Detection]:
+        found = self.detector.detect(image)
         tqdm.write((_as_json if self.is_json else _as_rows)(path, frame, found))
         if self.coco:
             self.coco.add(path, frame, found)
@@ -56,7 +56,7 @@ class Search:
 def _as_json(path: Path, frame: int | None, found: list[Detection]) -> str:
     def fields(d: Detection) -> dict[str, Any]:
         mask = None if d.mask is None else run_lengths(d.mask)
-        extras = {"class": d.number, "mask": mask, "keypoints": d.keypoints, "turned_box": d.turned_box}
+        extras = {"class": d.number, "mask": mask, "keypoints": d.keypoints, "rotated_box": d.rotated_box}
         return _present({"box": d.box, "score": d.score, "label": d.label, **extras})
 
     return json.dumps(_present({"image": str(path), "frame": frame, "detections": list(map(fields, found))}))

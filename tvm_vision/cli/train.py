@@ -1,4 +1,4 @@
-"""Train a Haar cascade from pictures of an object and pictures without it."""
+"""Train a Haar cascade from images of an object and images without it."""
 
 import argparse
 import re
@@ -24,8 +24,8 @@ _OPTIONS = {
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("positives", type=Path, metavar="POSITIVES", help="a folder of pictures cropped to the object")
-    parser.add_argument("negatives", type=Path, metavar="NEGATIVES", help="a folder of pictures without the object")
+    parser.add_argument("positives", type=Path, metavar="POSITIVES", help="a folder of images cropped to the object")
+    parser.add_argument("negatives", type=Path, metavar="NEGATIVES", help="a folder of images without the object")
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="XML", help="the cascade file to write")
     parser.add_argument(
         "--window", type=_size, metavar="WxH", help=f"(default: the positives' shape, at about {_SIDE}x{_SIDE} pixels)"
@@ -76,21 +76,21 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def _read(folder: Path) -> "tuple[list[np.ndarray], int]":
-    """The grey pictures, and how many could not be read."""
+    """The grey images, and how many could not be read."""
     from tqdm import tqdm
 
-    from .folders import find_pictures
-    from .pictures import read_picture
+    from .folders import find_images
+    from .images import read_image
 
-    paths, pictures = find_pictures([folder]), []
+    paths, images = find_images([folder]), []
     for path in tqdm(paths, f"Reading {folder}", leave=False, disable=None):
         try:
-            pictures.append(read_picture(path, "L"))
+            images.append(read_image(path, "L"))
         except ValueError as error:
             tqdm.write(complaint(path, error), sys.stderr)
-    if not pictures:
-        raise ValueError(f"{folder}: no pictures in this folder{' could be read' if paths else ''}")
-    return pictures, len(paths) - len(pictures)
+    if not images:
+        raise ValueError(f"{folder}: no images in this folder{' could be read' if paths else ''}")
+    return images, len(paths) - len(images)
 
 
 def _usual_window(shapes: list[tuple[int, ...]]) -> tuple[int, int]:

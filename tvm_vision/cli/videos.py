@@ -24,7 +24,7 @@ def is_video(path: Path) -> bool:
 def read_video(path: Path) -> Iterator[tuple[Iterator[np.ndarray], float]]:
     """Its upright RGB frames, and how many it shows in a second."""
     cv2 = _opencv()
-    # Given a name, OpenCV would also take it as a URL, or as a pattern of numbered pictures.
+    # Given a name, OpenCV would also take it as a URL, or as a pattern of numbered images.
     with open(path, "rb") as file:
         capture = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [])
         capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)

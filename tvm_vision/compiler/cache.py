@@ -21,7 +21,7 @@ from .tools import BuildError
 from .variant import Variant
 
 _SOURCES = (
-    *("options.py", "tables.py", "runtime/signature.py", "ops/**/*.py", "schedules/**/*.py"),
+    *("options.py", "tables.py", "runtime/signature.py", "language/*.py", "ops/**/*.py", "schedules/**/*.py"),
     *("compiler/**/*.py", "compiler/host/*.h"),
 )
 

@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from tvm_vision.ops.expr import Expr
+from tvm_vision.language.expr import Expr
 
 _BINARY = {
     tirx.Add: "({} + {})",

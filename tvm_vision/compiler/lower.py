@@ -14,11 +14,12 @@ import tvm_ffi
 from tvm import s_tir, te, tirx
 from tvm.ir import Call
 
+from tvm_vision.language import ir
+from tvm_vision.language.definition import Inputs, Results
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, product, substitute
+from tvm_vision.language.stages import is_inlined, stages_behind
 from tvm_vision.lifetime import uninterrupted
-from tvm_vision.ops import DEFINITIONS, ir
-from tvm_vision.ops.definition import Inputs, Results
-from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, product, substitute
-from tvm_vision.ops.stages import is_inlined, stages_behind
+from tvm_vision.ops import DEFINITIONS
 from tvm_vision.runtime.signature import SCRATCH_DTYPE, Parameter, Requirement, Signature
 from tvm_vision.schedules.base import TargetSchedule
 from tvm_vision.schedules.cpu import CpuSchedule

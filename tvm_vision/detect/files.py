@@ -1,12 +1,10 @@
-"""Reading and writing the files of detectors."""
+"""Reading the files of detectors."""
 
 import gzip
 import io
 import json
 import os
-import uuid
 import zlib
-from pathlib import Path
 
 MAX_BYTES = 32 << 20
 
@@ -28,15 +26,3 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
 def as_text(data: bytes) -> str:
     """Decodes UTF-8, -16 or -32. Other bytes are replaced: outside its comments, a detector's file is ASCII."""
     return data.decode(json.detect_encoding(data), errors="replace")
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """Writes a file in one step, so that an interruption leaves the old one whole."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Waiting for all of a picture's groups, from a module whose results have a fixed shape."""
+"""Waiting for all of an image's groups, from a module whose results have a fixed shape."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +11,9 @@ _FIRST_ROWS = 2048
 def all_groups(
     place: ArrayPlace, group: Callable[[int, int], list[Any]], max_hits: int, threshold: int
 ) -> tuple[Array, Array]:
-    """The boxes and their merits, from `group(max_hits, max_output)`, which is a `run_counted` on one picture.
+    """The boxes and their merits, from `group(max_hits, max_output)`, which is a `run_counted` on one image.
 
-    It is called again if the picture turns out to need more room.
+    It is called again if the image turns out to need more room.
     """
     rows = _first_rows(place, max_hits)
     while True:

@@ -3,8 +3,8 @@
 Every module of this package is imported, so a definition marked with `@register` appears in `DEFINITIONS`.
 """
 
-from .definition import DEFINITIONS, register
-from .discovery import import_modules
+from tvm_vision.discovery import import_modules
+from tvm_vision.language.definition import DEFINITIONS, register
 
 __all__ = ["DEFINITIONS", "register"]
 

@@ -4,14 +4,13 @@ They take the arguments of the public functions, and do not check them. Every fu
 marks with `@register` is exported. A module must not have such a function's name, or type checkers confuse them.
 """
 
-import importlib
-import pkgutil
 from typing import TYPE_CHECKING, Any
+
+from tvm_vision.discovery import import_modules
 
 from .registry import REFERENCES
 
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+import_modules(__name__)
 
 globals().update(REFERENCES)
 __all__ = sorted(REFERENCES)

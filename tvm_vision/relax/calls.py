@@ -19,7 +19,7 @@ from tvm_vision.compiler.lower import Lowered, lower
 from tvm_vision.compiler.settings import tuned
 from tvm_vision.compiler.targets import Cpu, Cuda
 from tvm_vision.compiler.variant import Variant
-from tvm_vision.ops.expr import Expr, cast, dtype_of
+from tvm_vision.language.expr import Expr, cast, dtype_of
 from tvm_vision.runtime.signature import MAX_ELEMENTS, SCRATCH_DTYPE, Parameter, Signature
 
 from .sizes import Sizes

@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 from tvm import relax, te, tirx
 
-from tvm_vision.api import sorting
 from tvm_vision.api.graph import GraphArray
-from tvm_vision.ops.expr import cast, clamp, select
+from tvm_vision.api.sort import sorting
+from tvm_vision.language.expr import cast, clamp, select
 
 from .calls import constant_value
 from .folding import known, simplified

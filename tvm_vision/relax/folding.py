@@ -15,7 +15,7 @@ import tvm
 from onnx.reference import ReferenceEvaluator
 from tvm import tirx
 
-from tvm_vision.ops.expr import cast
+from tvm_vision.language.expr import cast
 
 _DATA_INPUTS = {
     **dict.fromkeys(("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"), slice(1)),

@@ -17,7 +17,7 @@ from tvm import relax, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 from tvm.target import Target
 
-from tvm_vision.api import sorting
+from tvm_vision.api.sort import sorting
 
 from . import dynamic
 from .calls import shape_of

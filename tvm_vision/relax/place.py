@@ -11,7 +11,7 @@ from tvm.target import Target
 from tvm_vision.api.graph import GraphArray, GraphPlace
 from tvm_vision.compiler.lower import interface
 from tvm_vision.compiler.variant import Variant
-from tvm_vision.ops.expr import cast, dtype_of
+from tvm_vision.language.expr import cast, dtype_of
 from tvm_vision.runtime.signature import MAX_ELEMENTS, Signature
 
 from .calls import constant_value, make_call, shape_of

@@ -7,9 +7,10 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_vision.api import checks, sorting
+from tvm_vision.api import checks
 from tvm_vision.api.call import call
 from tvm_vision.api.graph import GraphArray
+from tvm_vision.api.sort import sorting
 from tvm_vision.runtime.signature import MAX_ELEMENTS
 
 from .calls import PENDING, resolve

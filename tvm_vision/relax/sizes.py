@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tvm_vision.ops.expr import Expr, as_expr, cast, dtype_of, select
+from tvm_vision.language.expr import Expr, as_expr, cast, dtype_of, select
 from tvm_vision.runtime.signature import Signature
 
 

@@ -18,7 +18,7 @@ from tvm_vision.runtime.signature import Signature
 from .bridge import Bridge, static_shape
 from .functions import register
 
-_UNSPOKEN = {"multi_label": True, "class_dtype": None, "has_num_classes": False}
+_DEFAULT_OPTIONS = {"multi_label": True, "class_dtype": None, "has_num_classes": False}
 """The values of options that a call, or an entry of release 0.1.0, does not mention."""
 
 
@@ -47,9 +47,9 @@ class Library:
     def find(self, variant: Variant, argument_count: int) -> Bridge:
         """The entry for a variant. An option that the call leaves out may add arguments, hence their count."""
         options = json.loads(json.dumps(variant.options))
-        wanted = _UNSPOKEN | options
+        wanted = _DEFAULT_OPTIONS | options
         for bridge in self._bridges.values():
-            entry, own = bridge.entry, _UNSPOKEN | bridge.entry.options
+            entry, own = bridge.entry, _DEFAULT_OPTIONS | bridge.entry.options
             is_same = entry.operator == variant.operator and own | wanted == own
             if is_same and len(entry.signature.arguments) == argument_count:
                 return bridge

@@ -10,9 +10,11 @@ import tvm
 from tvm import relay
 from tvm.relay import dataflow_pattern
 
-from tvm_vision.api import checks, proposal, sorting
+from tvm_vision.api import checks
 from tvm_vision.api.call import call
 from tvm_vision.api.graph import GraphArray
+from tvm_vision.api.rcnn import proposal
+from tvm_vision.api.sort import sorting
 from tvm_vision.runtime.signature import MAX_ELEMENTS
 
 from .bridge import static_shape

@@ -235,7 +235,7 @@ def _roi_align(rng: Generator, n: int, rows: int, columns: int, channels: int, h
 def _multiscale_roi_align(
     rng: Generator, n: int, rows: int, columns: int, channels: int, height: int, width: int, batch: int
 ) -> Sample:
-    """The height and width are the picture's."""
+    """The height and width are the image's."""
     features = rois.feature_pyramid(rng, batch, channels, width, height)
     boxes = rois.indexed_proposals(rng, batch, n, width, height)
     return Sample((features, boxes, (rows, columns), rois.FPN_SCALES, 2), {}, 1e-5)
@@ -290,7 +290,7 @@ def _predictions(rng: Generator, batch: int, n: int, classes: int) -> tuple[np.n
 
 
 def _frame(rng: Generator, height: int, colours: str) -> np.ndarray:
-    """A picture of 16:9."""
+    """An image of 16:9."""
     if colours not in ("grey", "BGR"):
         raise ValueError(f"expected grey or BGR, got {colours!r}")
-    return samples.picture(rng, height * 16 // 9, height, *[3] * (colours == "BGR"))
+    return samples.random_image(rng, height * 16 // 9, height, *[3] * (colours == "BGR"))

@@ -1,6 +1,6 @@
 """From pixels to normalised HOG blocks on the CPU.
 
-A job walks down a strip of the picture a row at a time, and adds each row's votes to the column sums of the blocks that
+A job walks down a strip of the image a row at a time, and adds each row's votes to the column sums of the blocks that
 it is part of. With a usual geometry, all it keeps fits the first-level cache.
 
 A row is stored as [phase, lane], for the column `lane * step + phase`. The same pixel of neighbouring blocks then lies
@@ -13,10 +13,10 @@ import attrs
 from tvm import te, tirx
 from tvm.tirx.op import fma
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, unravel
-from tvm_vision.ops.hog_blocks import Arithmetic, Blocks, Gradient
-from tvm_vision.ops.hog_geometry import Axis
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, unravel
+from tvm_vision.ops.hog.blocks import Arithmetic, Blocks, Gradient
+from tvm_vision.ops.hog.geometry import Axis
 
 from ..schedule import CpuSchedule
 from ..vectors import lanes, lanes_with_let
@@ -32,7 +32,7 @@ class HogBlocksConfig:
     strip: int = 24
     """The height of a strip, in rows of blocks."""
 
-    candidates: ClassVar = {"lanes": (8, 16, 32), "strip": (12, 24, 48)}
+    search_space: ClassVar = {"lanes": (8, 16, 32), "strip": (12, 24, 48)}
 
 
 @CpuSchedule.program(Blocks)

@@ -5,9 +5,9 @@ from typing import ClassVar
 import attrs
 from tvm import te, tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, unravel
-from tvm_vision.ops.hog import Descriptors, Scores
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, unravel
+from tvm_vision.ops.hog.windows import Descriptors, Scores
 
 from ..schedule import CpuSchedule
 from ..vectors import lanes
@@ -20,7 +20,7 @@ class HogScoresConfig:
     rows: int = 4
     columns: int = 16
 
-    candidates: ClassVar = {"rows": (2, 4, 6, 8), "columns": (8, 16, 32)}
+    search_space: ClassVar = {"rows": (2, 4, 6, 8), "columns": (8, 16, 32)}
 
 
 @CpuSchedule.program(Descriptors)

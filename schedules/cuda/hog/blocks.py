@@ -1,6 +1,6 @@
 """From pixels to normalised HOG blocks in one launch.
 
-A thread owns a column of pixels and walks down a strip of the picture. It gets its neighbours' pixels by shuffles, and
+A thread owns a column of pixels and walks down a strip of the image. It gets its neighbours' pixels by shuffles, and
 keeps in registers the column's sums for every block that the current row is part of. Each pixel adds to every bin,
 nearly always zero: that is cheaper than indexing a histogram in shared memory, and needs no atomics. Whenever a
 row of blocks is complete, the column sums go through shared memory, to be summed along the blocks and normalised.
@@ -16,10 +16,10 @@ from tvm import te, tirx
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.tirx.op import fma
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, cast, select, unravel
-from tvm_vision.ops.hog_blocks import Arithmetic, Blocks
-from tvm_vision.ops.hog_geometry import Axis, Geometry
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, cast, select, unravel
+from tvm_vision.ops.hog.blocks import Arithmetic, Blocks
+from tvm_vision.ops.hog.geometry import Axis, Geometry
 
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.warp import shuffle
@@ -43,7 +43,11 @@ class HogBlocksConfig:
     spare_registers: int = 56
     """A thread's registers beside its column sums. They limit how many thread blocks fit a multiprocessor."""
 
-    candidates: ClassVar = {"pixels": (128, 192, 256, 320), "longest_strip": (12, 24, 48), "spare_registers": (36, 56)}
+    search_space: ClassVar = {
+        "pixels": (128, 192, 256, 320),
+        "longest_strip": (12, 24, 48),
+        "spare_registers": (36, 56),
+    }
 
 
 class _Tiling(NamedTuple):

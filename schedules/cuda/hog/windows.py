@@ -7,9 +7,9 @@ from typing import ClassVar
 import attrs
 from tvm import te, tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, unravel
-from tvm_vision.ops.hog import Descriptors, Scores
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, unravel
+from tvm_vision.ops.hog.windows import Descriptors, Scores
 
 from ..primitives.launch import WARP, Block, kernel
 from ..schedule import CudaSchedule
@@ -26,13 +26,13 @@ class HogScoresConfig:
     rows: int = 8
     """The windows that a thread scores."""
     warps: int = 12
-    """The warps that share a HOG block's values, so that even one picture at one scale fills the GPU."""
+    """The warps that share a HOG block's values, so that even one image at one scale fills the GPU."""
     many_windows: int = 100_000
     """This many windows fill the GPU anyway, so the next two settings apply, which need fewer loads."""
     rows_for_many: int = 16
     warps_for_many: int = 4
 
-    candidates: ClassVar = {
+    search_space: ClassVar = {
         "rows": (4, 6, 7, 8, 10),
         "warps": (9, 12, 18),
         "rows_for_many": (12, 16, 20, 24),

@@ -5,8 +5,8 @@ from typing import ClassVar
 import attrs
 from tvm import te, tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.labels import BestClass, Leader, if_wanted
+from tvm_vision.language import ir
+from tvm_vision.ops.nms.labels import BestClass, Leader, if_wanted
 
 from ..primitives.launch import WARP, kernel
 from ..schedule import CudaSchedule
@@ -18,7 +18,7 @@ class BestClassConfig:
     in_flight: int = 10
     """How many scores a thread reads before it looks at any."""
 
-    candidates: ClassVar = {"warps": (2, 4, 8), "in_flight": (5, 10)}
+    search_space: ClassVar = {"warps": (2, 4, 8), "in_flight": (5, 10)}
 
 
 @CudaSchedule.program(BestClass)

@@ -1,9 +1,10 @@
 """Greedy suppression of lists, in memory that is linear in their length. Short ones go to `single_block.py`.
 
 The sorted boxes are taken a chunk at a time, with two launches for each. The first spreads over the whole GPU: it
-tests the chunk against the boxes kept so far, and records each box's rivals: the earlier boxes of the chunk that would
-suppress it if they were kept. The second gives each image one block, which decides a box as soon as all its rivals are
-decided. That takes as many rounds as the longest chain of rivals, where a serial scan takes one for every box.
+tests the chunk against the boxes kept so far, and records each box's suppressors: the earlier boxes of the chunk that
+would suppress it if they were kept. The second gives each image one block, which decides a box as soon as all its
+suppressors are decided. That takes as many rounds as the longest chain of suppressors, where a serial scan takes one
+for every box.
 """
 
 from collections.abc import Iterator
@@ -12,13 +13,14 @@ from typing import ClassVar
 import attrs
 from tvm import te, tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.boxes import columns_at
-from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, select
-from tvm_vision.ops.greedy import Suppress
-from tvm_vision.ops.keys import passes, score_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select
+from tvm_vision.ops.boxes.boxes import columns_at
+from tvm_vision.ops.nms.greedy import Suppress
+from tvm_vision.ops.sort.keys import passes, score_key
 
-from ..primitives.bits import bit, has_bit, pop_bit
+from ..boxes.tile import BoxTile, Candidate
+from ..primitives.bits import bit, first_bits, has_bit, pop_bit
 from ..primitives.block_scan import BlockScan
 from ..primitives.launch import WARP, each, kernel
 from ..primitives.memory import atomic, load_together, write_through
@@ -27,7 +29,7 @@ from ..schedule import CudaSchedule
 from ..sort.dispatch import sort_rows
 from ..sort.segments import Segments
 from .single_block import suppress_in_block
-from .warp_greedy import BoxTile, Contender, first_bits, settle
+from .warp_greedy import settle
 
 _TILE = 128
 _WORDS = _TILE // WARP
@@ -49,7 +51,7 @@ class SuppressConfig:
     short: int = 320
     """The longest list that goes to `single_block.py`."""
 
-    candidates: ClassVar = {
+    search_space: ClassVar = {
         "parts": (1, 2, 4),
         "chunk": (2048, 4096),
         "early_chunk": (1024, 2048),
@@ -111,9 +113,9 @@ class _Lists:
         self.groups = program.array("sorted_groups", shape, self.group_type) if self.group_type else None
         self.is_beaten = program.array("is_beaten", shape, "int32")
         """Set when a box kept in an earlier chunk suppresses this one."""
-        self.rival_tiles = program.array("rival_tiles", shape, "uint32")
-        """A bit for each tile of its chunk that holds a rival of this box. Only those tiles have `rivals`."""
-        self.rivals = program.array("rivals", (images, tiles, tiles * _TILE, _WORDS), "uint32")
+        self.suppressor_tiles = program.array("suppressor_tiles", shape, "uint32")
+        """A bit for each tile of its chunk that holds a suppressor of this box. Only those tiles have `suppressors`."""
+        self.suppressors = program.array("suppressors", (images, tiles, tiles * _TILE, _WORDS), "uint32")
 
     def sort(self, program: ir.Program, schedule: CudaSchedule) -> None:
         request = self.request
@@ -125,7 +127,7 @@ class _Lists:
             for corner, value in enumerate(box):
                 self.boxes[b, rank, corner] = value
             self.order[b, rank] = select(passes(score, request.threshold), index, -1)
-            self.is_beaten[b, rank], self.rival_tiles[b, rank] = 0, 0
+            self.is_beaten[b, rank], self.suppressor_tiles[b, rank] = 0, 0
             with ir.when(rank < self.limit):
                 self.indices[b, rank] = -1
             with ir.when(rank == 0):
@@ -160,11 +162,11 @@ class _Lists:
                         found = ir.variable(0, "uint32")
                         for word in ir.loop(part, _WORDS, parts):
                             earlier = select(row < size, row - other * _TILE - word * WARP, 0)
-                            rivals = tile.suppressors(box, word, first_bits(earlier))
-                            self.rivals[b, other, row, word] = rivals
-                            found.value |= rivals
+                            suppressors = tile.suppressors(box, word, first_bits(earlier))
+                            self.suppressors[b, other, row, word] = suppressors
+                            found.value |= suppressors
                         with ir.when(found.value != 0):
-                            atomic("Or", self.rival_tiles[b, rank], bit(other))
+                            atomic("Or", self.suppressor_tiles[b, rank], bit(other))
                     with case():
                         for base in ir.loop((other - tiles) * _TILE, count, sharers * _TILE):
                             left = ir.let(tirx.min(count - base, _TILE))
@@ -188,7 +190,7 @@ class _Lists:
                 row = ir.let(done.value + block.thread)
                 rank, word = start + tirx.min(row, size - 1), row // WARP
                 index, is_beaten = ir.let(self.order[b, rank]), ir.let(self.is_beaten[b, rank])
-                walk = _RivalWalk(self, b, row, ir.let(self.rival_tiles[b, rank]), row < size)
+                walk = _SuppressorWalk(self, b, row, ir.let(self.suppressor_tiles[b, rank]), row < size)
                 is_open, kept = ir.variable(tirx.all(row < size, index >= 0, is_beaten == 0)), ir.variable(0, "uint32")
                 is_unsettled = ir.variable(True)
                 with ir.repeat(is_unsettled.value):
@@ -211,26 +213,27 @@ class _Lists:
                 with ir.when(start + size == self.length):
                     write_through(self.final_count[b], count.value)
 
-    def _read(self, b: Expr, rank: Expr) -> Contender:
+    def _read(self, b: Expr, rank: Expr) -> Candidate:
         group = self.groups[b, rank] if self.groups else None
-        return Contender.read(self.request.overlap, self.boxes, b, rank, group=group)
+        return Candidate.read(self.request.overlap, self.boxes, b, rank, group=group)
 
 
-class _RivalWalk:
-    """Checks a box's rivals in other warps, a tile at a time. It stays at a tile until all rivals there are decided."""
+class _SuppressorWalk:
+    """Checks a box's suppressors in other warps, a tile at a time. It stays at a tile until all suppressors there are
+    decided."""
 
     def __init__(self, lists: _Lists, b: Expr, row: Expr, tiles: Expr, exists: Expr) -> None:
-        self._read = lambda tile, word: lists.rivals[b, tile, row, word]
+        self._read = lambda tile, word: lists.suppressors[b, tile, row, word]
         self._own_word = row // WARP
         self._left, self._tile = ir.variable(select(exists, tiles, 0)), ir.variable(0)
-        self._rivals = ir.local("rivals", _WORDS, "uint32")
+        self._suppressors = ir.local("suppressors", _WORDS, "uint32")
         for word in ir.unroll(_WORDS):
-            self._rivals[word] = 0
+            self._suppressors[word] = 0
         own = self._read(row // _TILE, self._own_word % _WORDS)
         self.in_warp = ir.let(tirx.if_then_else(has_bit(self._left.value, row // _TILE), own, cast(0, "uint32")))
 
     def advance(self, is_open: ir.Variable, kept_bits: ir.Array, open_bits: ir.Array) -> Expr:
-        """Clears `is_open` if a rival was kept. Returns whether every rival has been suppressed."""
+        """Clears `is_open` if a suppressor was kept. Returns whether every suppressor has been suppressed."""
         is_clear, is_waiting = ir.variable(False), ir.variable(False)
         with ir.repeat(is_open.value, tirx.Not(is_clear.value), tirx.Not(is_waiting.value)), ir.cases() as case:
             with case(self._any_in(kept_bits)):
@@ -241,12 +244,12 @@ class _RivalWalk:
                 is_clear.value = True
             with case():
                 self._tile.value = pop_bit(self._left)
-                for word, rivals in enumerate(load_together(self._read(self._tile.value, 0), _WORDS)):
-                    self._rivals[word] = select(self._tile.value * _WORDS + word == self._own_word, 0, rivals)
+                for word, suppressors in enumerate(load_together(self._read(self._tile.value, 0), _WORDS)):
+                    self._suppressors[word] = select(self._tile.value * _WORDS + word == self._own_word, 0, suppressors)
         return ir.let(is_clear.value)
 
     def _any_in(self, bits: ir.Array) -> Expr:
         common = cast(0, "uint32")
         for word in range(_WORDS):
-            common |= self._rivals[word] & bits[self._tile.value * _WORDS + word]
+            common |= self._suppressors[word] & bits[self._tile.value * _WORDS + word]
         return common != 0

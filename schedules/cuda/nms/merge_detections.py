@@ -7,11 +7,11 @@ class's own blocks rank its survivors, by searching the other classes' sorted li
 import attrs
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.definition import Results
-from tvm_vision.ops.detections import DetectionTable, MergeClasses
-from tvm_vision.ops.expr import Expr, cast, dtype_of, select
-from tvm_vision.ops.keys import precedes
+from tvm_vision.language import ir
+from tvm_vision.language.definition import Results
+from tvm_vision.language.expr import Expr, cast, dtype_of, select
+from tvm_vision.ops.nms.detections import DetectionTable, MergeClasses
+from tvm_vision.ops.sort.keys import precedes
 
 from ..primitives.block_scan import BlockScan
 from ..primitives.comparison_rank import LaneSums, count_leading

@@ -1,7 +1,7 @@
-"""Suppression in every class of every image, in two or three launches whatever the number of contenders.
+"""Suppression in every class of every image, in two or three launches whatever the number of candidates.
 
 The first marks the scores that pass. In the second, each block has some classes. Its warps settle the small ones side
-by side. For each other, the block gathers the contenders, sorts them and suppresses until it has enough. Where room for
+by side. For each other, the block gathers the candidates, sorts them and suppresses until it has enough. Where room for
 all of a class's boxes in every block would take too much memory, the classes that overflow a smaller room are left to a
 third launch, of fewer blocks.
 """
@@ -11,12 +11,13 @@ from typing import ClassVar
 import attrs
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, select, unravel
-from tvm_vision.ops.greedy import SuppressClasses, Survivors
-from tvm_vision.ops.keys import passes, score_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select, unravel
+from tvm_vision.ops.nms.greedy import SuppressClasses, Survivors
+from tvm_vision.ops.sort.keys import passes, score_key
 
-from ..primitives.bits import bit, bits_below, count_bits, has_bit, pop_bit
+from ..boxes.tile import BoxTile, Candidate
+from ..primitives.bits import bit, bits_below, count_bits, first_bits, has_bit, pop_bit
 from ..primitives.block_radix_scatter import Scatter, Source
 from ..primitives.block_radix_sort import DIGIT_BITS, DIGITS, Reader, Tile, TileShape, count_digits, digit_of
 from ..primitives.comparison_rank import count_before
@@ -24,10 +25,10 @@ from ..primitives.launch import WARP, Block, each, kernel
 from ..primitives.warp import ballot, sync_warp
 from ..schedule import CudaSchedule
 from .small_class import SmallClasses
-from .warp_greedy import BoxTile, Contender, first_bits, settle
+from .warp_greedy import settle
 
 _SLOTS, _SCORES_PER_SLOT = 14_000_000, 10
-"""The blocks have room for so many contenders in all, or for one in so many scores if that is more."""
+"""The blocks have room for so many candidates in all, or for one in so many scores if that is more."""
 _UNSETTLED = -1
 
 
@@ -43,7 +44,7 @@ class ClassesConfig:
     """How many blocks of the merge each class gets, or more where there are few classes."""
     merge_ways: int = 2
 
-    candidates: ClassVar = {
+    search_space: ClassVar = {
         "marked_classes": (4, 8, 16),
         "tile": (TileShape(256, 4), TileShape(512, 2)),
         "blocks": (528, 1056),
@@ -75,7 +76,7 @@ def suppress_classes(request: SuppressClasses, schedule: CudaSchedule) -> Surviv
             with kernel(blocks, config.tile.threads, resident=1024 // config.tile.threads) as block:
                 own = (ir.Array(array.buffer, (blocks, 2, room)) for array in (keys, indices))
                 tile = BoxTile(block, block.threads, request.overlap, dtype_of(request.boxes))
-                contenders, greedy = _Contenders(block, config.tile, *own), _Greedy(block, request, tile)
+                candidates, greedy = _Candidates(block, config.tile, *own), _Greedy(block, request, tile)
                 by_warp, segments = SmallClasses(block, request, tile), select(launch == 0, batch * classes, 0)
                 for segment in ir.loop(block.index + block.warp * blocks, segments, block.warps * blocks):
                     b, c = ir.let(segment // classes), ir.let(segment % classes)
@@ -87,11 +88,11 @@ def suppress_classes(request: SuppressClasses, schedule: CudaSchedule) -> Surviv
                 for segment in ir.loop(block.index, batch * classes, blocks):
                     b, c = ir.let(segment // classes), ir.let(segment % classes)
                     with ir.when(counts[b, c] == _UNSETTLED):
-                        found = contenders.gather(marks.shape[2], lambda word: marks[b, c, word])
+                        found = candidates.gather(marks.shape[2], lambda word: marks[b, c, word])
                         count = ir.let(select(found <= room, found, 0))
                         with ir.when(count > 0):
-                            contenders.sort(count, lambda index: score_key(ir.let(request.scores[b, index, c])))
-                        kept = greedy.run(b, c, count, contenders, kept_keys, kept_indices)
+                            candidates.sort(count, lambda index: score_key(ir.let(request.scores[b, index, c])))
+                        kept = greedy.run(b, c, count, candidates, kept_keys, kept_indices)
                         with ir.when(block.thread == 0):
                             counts[b, c] = select(found <= room, kept, _UNSETTLED)
     return Survivors(kept_keys.tensor, kept_indices.tensor, counts.tensor)
@@ -140,8 +141,8 @@ def _mark_by_boxes(request: SuppressClasses, marks: ir.Array, config: ClassesCon
                 marks[b, first + block.lane, word] = own.value
 
 
-class _Contenders:
-    """One class's contenders, in the block's own part of two scratch arrays. Radix passes alternate between sides."""
+class _Candidates:
+    """One class's candidates, in the block's own part of two scratch arrays. Radix passes alternate between sides."""
 
     def __init__(self, block: Block, shape: TileShape, keys: ir.Array, indices: ir.Array) -> None:
         self._block, self._keys, self._indices = block, keys, indices
@@ -227,17 +228,17 @@ class _Greedy:
         self._block, self._request, self._tile = block, request, tile
         self._survivors = block.shared("survivors", block.warps, "uint32")
 
-    def run(self, b: Expr, c: Expr, count: Expr, contenders: _Contenders, keys: ir.Array, indices: ir.Array) -> Expr:
+    def run(self, b: Expr, c: Expr, count: Expr, candidates: _Candidates, keys: ir.Array, indices: ir.Array) -> Expr:
         """Writes the class's survivors to `keys` and `indices`, and returns their number."""
         block, tile, request = self._block, self._tile, self._request
         done, kept = ir.variable(0), ir.variable(0)
         with ir.repeat(done.value < count, kept.value < request.limit):
-            key, index = contenders[tirx.min(done.value + block.thread, count - 1)]
-            box = Contender.read(request.overlap, request.boxes, b, index)
+            key, index = candidates[tirx.min(done.value + block.thread, count - 1)]
+            box = Candidate.read(request.overlap, request.boxes, b, index)
             is_open = ir.variable(done.value + block.thread < count)
             for base in ir.loop(0, kept.value, block.threads):
                 earlier = ir.let(indices[b, c, tirx.min(base + block.thread, kept.value - 1)])
-                tile.put(Contender.read(request.overlap, request.boxes, b, earlier))
+                tile.put(Candidate.read(request.overlap, request.boxes, b, earlier))
                 block.sync()
                 with ir.when(is_open.value):
                     is_open.value = tirx.Not(tile.suppresses(box, ir.let(tirx.min(kept.value - base, block.threads))))
@@ -247,11 +248,11 @@ class _Greedy:
                 tile.put(box)
                 sync_warp()
                 among = ballot(is_open.value) & bits_below(block.lane)
-                rivals = tile.suppressors(box, block.warp, select(is_open.value, among, 0))
+                suppressors = tile.suppressors(box, block.warp, select(is_open.value, among, 0))
                 for turn in ir.loop(tirx.min(tirx.ceildiv(count - done.value, WARP), block.warps)):
                     with ir.when(block.warp == turn):
                         survivors = ir.variable(0, "uint32")
-                        settle(block, rivals, is_open, True, survivors)
+                        settle(block, suppressors, is_open, True, survivors)
                         position = kept.value + count_bits(survivors.value & bits_below(block.lane))
                         with ir.when(has_bit(survivors.value, block.lane), position < request.limit):
                             keys[b, c, position], indices[b, c, position] = key, index

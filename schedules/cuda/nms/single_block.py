@@ -1,21 +1,22 @@
 """Greedy suppression of short lists in one launch, with a block for each image and no scratch memory.
 
 The block ranks its boxes by counting and lays them out in that order. Its warps then share the pairs of 32 x 32 boxes,
-and record each box's rivals. Last, one warp decides the boxes 32 at a time.
+and record each box's suppressors. Last, one warp decides the boxes 32 at a time.
 """
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, select
-from tvm_vision.ops.greedy import Suppress
-from tvm_vision.ops.keys import passes, score_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select
+from tvm_vision.ops.nms.greedy import Suppress
+from tvm_vision.ops.sort.keys import passes, score_key
 
-from ..primitives.bits import bits_below, count_bits, has_bit
+from ..boxes.tile import BoxTile, Candidate
+from ..primitives.bits import bits_below, count_bits, first_bits, has_bit
 from ..primitives.comparison_rank import SharedList
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.memory import write_through
-from .warp_greedy import BoxTile, Contender, first_bits, settle
+from .warp_greedy import settle
 
 _THREADS = 1024
 
@@ -41,8 +42,9 @@ class _Image:
         self._tile = BoxTile(block, capacity, request.overlap, dtype_of(request.boxes), group_type)
         self._order = block.shared("order", capacity, "int32")
         """The index of each rank, or -1 from the first box that takes no part."""
-        self._rivals = block.shared("rivals", (_triangle(self._most_words), WARP), "uint32")
-        """[pair of words, lane]: a bit for each of a box's rivals among the 32 boxes of its own or an earlier word."""
+        self._suppressors = block.shared("suppressors", (_triangle(self._most_words), WARP), "uint32")
+        """[pair of words, lane]: a bit for each of a box's suppressors among the 32 boxes of its own or an earlier
+        word."""
 
     def sort(self) -> None:
         block, request = self._block, self._request
@@ -50,7 +52,7 @@ class _Image:
         at = block.index, ir.let(tirx.min(block.thread, self._length - 1))
         score = ir.let(request.scores[at])
         group = None if request.groups is None else request.groups[at]
-        box = Contender.read(request.overlap, request.boxes, *at, group=group)
+        box = Candidate.read(request.overlap, request.boxes, *at, group=group)
         with ir.when(block.thread < self._length):
             scores.put(block.thread, score_key(score), block.thread)
         rank = scores.rank(self._length)
@@ -66,7 +68,7 @@ class _Image:
             own = ir.let((cast(tirx.sqrt(cast(8 * pair + 1, "float32")), "int32") - 1) // 2)
             other, rank = ir.let(pair - _triangle(own)), own * WARP + block.lane
             among = select(self._order[rank] >= 0, first_bits(rank - other * WARP), 0)
-            self._rivals[pair, block.lane] = self._tile.suppressors(self._tile[rank], other, among)
+            self._suppressors[pair, block.lane] = self._tile.suppressors(self._tile[rank], other, among)
 
     def decide(self, indices: ir.Array, counts: ir.Array) -> None:
         block, limit, count = self._block, ir.let(self._request.limit), ir.variable(0)
@@ -76,9 +78,9 @@ class _Image:
                 index, beaten_by = ir.let(self._order[word * WARP + block.lane]), ir.variable(0, "uint32")
                 for other in ir.unroll(self._most_words):
                     with ir.when(other < word):
-                        beaten_by.value |= self._rivals[_triangle(word) + other, block.lane] & kept[other]
+                        beaten_by.value |= self._suppressors[_triangle(word) + other, block.lane] & kept[other]
                 is_open, survivors = ir.variable(tirx.all(index >= 0, beaten_by.value == 0)), ir.variable(0, "uint32")
-                settle(block, ir.let(self._rivals[_triangle(word) + word, block.lane]), is_open, True, survivors)
+                settle(block, ir.let(self._suppressors[_triangle(word) + word, block.lane]), is_open, True, survivors)
                 position = ir.let(count.value + count_bits(survivors.value & bits_below(block.lane)))
                 with ir.when(has_bit(survivors.value, block.lane), position < limit):
                     indices[block.index, position] = index

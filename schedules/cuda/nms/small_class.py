@@ -1,16 +1,17 @@
-"""Suppression in a class with at most 32 contenders, by one warp. They need no sorting, and no scratch memory."""
+"""Suppression in a class with at most 32 candidates, by one warp. They need no sorting, and no scratch memory."""
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, cast, select
-from tvm_vision.ops.greedy import SuppressClasses
-from tvm_vision.ops.keys import precedes, score_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, cast, select
+from tvm_vision.ops.nms.greedy import SuppressClasses
+from tvm_vision.ops.sort.keys import precedes, score_key
 
+from ..boxes.tile import BoxTile, Candidate
 from ..primitives.bits import bit, count_bits, has_bit, pop_bit
 from ..primitives.launch import WARP, Block
 from ..primitives.warp import shuffle, sync_warp, warp_scan
-from .warp_greedy import BoxTile, Contender, settle
+from .warp_greedy import settle
 
 _WORDS_IN_FLIGHT = 10
 
@@ -55,13 +56,13 @@ class SmallClasses:
         with ir.when(count > 0):
             index = ir.let(self._listed[block.warp, tirx.min(block.lane, count - 1)])
             key = ir.let(score_key(ir.let(request.scores[b, index, c])))
-            box, better = Contender.read(request.overlap, request.boxes, b, index), ir.variable(0, "uint32")
+            box, better = Candidate.read(request.overlap, request.boxes, b, index), ir.variable(0, "uint32")
             self._tile.put(box)
             for lane in ir.loop(count):
                 better.value |= select(precedes(shuffle(key, lane), shuffle(index, lane), key, index), bit(lane), 0)
             sync_warp()
-            rivals = self._tile.suppressors(box, block.warp, better.value)
-            settle(block, rivals, ir.variable(block.lane < count), True, survivors)
+            suppressors = self._tile.suppressors(box, block.warp, better.value)
+            settle(block, suppressors, ir.variable(block.lane < count), True, survivors)
             rank = ir.let(count_bits(survivors.value & better.value))
             with ir.when(has_bit(survivors.value, block.lane), rank < request.limit):
                 keys[b, c, rank], indices[b, c, rank] = key, index

@@ -12,19 +12,19 @@ from typing import ClassVar, NamedTuple
 import attrs
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.boxes import columns_at
-from tvm_vision.ops.definition import Results
-from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, select
-from tvm_vision.ops.keys import last_key, precedes, score_key
-from tvm_vision.ops.soft_nms import TAKEN, SoftSuppress, TakenList
+from tvm_vision.language import ir
+from tvm_vision.language.definition import Results
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select
+from tvm_vision.ops.boxes.boxes import columns_at
+from tvm_vision.ops.nms.soft import TAKEN, SoftSuppress, TakenList
+from tvm_vision.ops.sort.keys import last_key, precedes, score_key
 
-from ..primitives.bits import bit, pop_bit
+from ..boxes.tile import BoxTile, Candidate
+from ..primitives.bits import bit, first_bits, pop_bit
 from ..primitives.comparison_rank import SharedList
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.warp import ballot, shuffle, warp_min
 from ..schedule import CudaSchedule
-from .warp_greedy import BoxTile, Contender, first_bits
 
 _THREADS = WARP * WARP
 _NO_INDEX = 2**31 - 1
@@ -35,7 +35,7 @@ class SoftConfig:
     offers: int = 4
     """How many boxes each warp offers. With fewer, a round is quicker and takes fewer."""
 
-    candidates: ClassVar = {"offers": (3, 4, 5, 6)}
+    search_space: ClassVar = {"offers": (3, 4, 5, 6)}
 
 
 @CudaSchedule.program(SoftSuppress)
@@ -81,9 +81,9 @@ class _Boxes:
         self.group_type = None if request.groups is None else dtype_of(request.groups)
         self._groups = program.array("slot_groups", (self.slots,), self.group_type) if self.group_type else None
 
-    def __getitem__(self, slot: Expr) -> Contender:
+    def __getitem__(self, slot: Expr) -> Candidate:
         group = self._groups[slot] if self._groups else None
-        return Contender.read(self._request.overlap, self._columns, slot, group=group)
+        return Candidate.read(self._request.overlap, self._columns, slot, group=group)
 
     def load(self, block: Block) -> None:
         request, (n,) = self._request, self._request.scores.shape
@@ -189,7 +189,7 @@ class _Rounds:
         block.sync()
         return ir.let(self._added[0])
 
-    def _weight(self, own: Contender, taken: Contender) -> Expr:
+    def _weight(self, own: Candidate, taken: Candidate) -> Expr:
         weight = self._request.weight(own.box, taken.box)
         return weight if own.group is None else select(own.group == taken.group, weight, 1)
 

@@ -6,10 +6,10 @@ finds that bound for its image, and shortens each class's list to what is within
 
 from tvm import te, tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, bits_of, dtype_of
-from tvm_vision.ops.greedy import Survivors
-from tvm_vision.ops.keys import joined, last_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, dtype_of
+from tvm_vision.ops.nms.greedy import Survivors
+from tvm_vision.ops.sort.keys import joined, last_key
 
 from ..primitives.block_radix_select import RadixSelect
 from ..primitives.block_scan import BlockScan

@@ -2,8 +2,10 @@
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, as_expr, bits_of, cast, dtype_of
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, as_expr, bits_of, cast, dtype_of
+
+from .launch import WARP
 
 
 def bit(position: Expr) -> Expr:
@@ -32,3 +34,8 @@ def pop_bit(bits: ir.Variable) -> Expr:
     position = ir.let(tirx.call_pure_extern("int32", "__ffs", bits.value) - 1)
     bits.value &= bits.value - cast(1, "uint32")
     return position
+
+
+def first_bits(count: Expr) -> Expr:
+    """A word with its lowest `count` bits set: none if that is negative, and all from 32 up."""
+    return cast((cast(1, "uint64") << tirx.min(tirx.max(count, 0), WARP)) - cast(1, "uint64"), "uint32")

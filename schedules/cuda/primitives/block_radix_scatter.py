@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, select
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, select
 
 from .block_radix_sort import DIGITS, RANK_BITS, DigitRanks, Reader, digit_of
 from .launch import WARP

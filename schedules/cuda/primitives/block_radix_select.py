@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, bits_of, cast
-from tvm_vision.ops.keys import last_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast
+from tvm_vision.ops.sort.keys import last_key
 
 from .bits import bits_below, count_bits
 from .block_radix_sort import Reader, count_digits, digit_of

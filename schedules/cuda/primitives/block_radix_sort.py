@@ -5,9 +5,9 @@ from collections.abc import Callable
 import attrs
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, bits_of, cast, select
-from tvm_vision.ops.keys import last_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast, select
+from tvm_vision.ops.sort.keys import last_key
 
 from .bits import bit_length, bits_below, count_bits
 from .block_scan import BlockScan

@@ -1,7 +1,7 @@
 """Prefix sums over a block."""
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, cast
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, cast
 
 from .launch import WARP, Block
 from .warp import shuffle, warp_scan

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, select
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, select
 
 from .launch import WARP, kernel
 

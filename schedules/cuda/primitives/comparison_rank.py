@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, cast, select
-from tvm_vision.ops.keys import last_key, precedes
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, cast, select
+from tvm_vision.ops.sort.keys import last_key, precedes
 
 from .launch import WARP, Block
 from .memory import atomic

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from tvm import te, tirx
 from tvm.script.ir_builder import tirx as T
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, bits_of, cast
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast
 
 WARP = 32
 _ALIGNMENT = 16

@@ -3,8 +3,8 @@
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of
 
 from .launch import Block
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, as_expr, bits_of, cast, dtype_of, select
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, as_expr, bits_of, cast, dtype_of, select
 
 from .launch import WARP, Block
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, select
-from tvm_vision.ops.keys import last_key, precedes
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, select
+from tvm_vision.ops.sort.keys import last_key, precedes
 
 from ..device import Device
 from ..primitives.comparison_rank import SharedList

@@ -34,7 +34,7 @@ class SortConfig:
         """A row up to this long is one run, because a merge would cost more than the further counting."""
         return max(self.counted_run, 2048)
 
-    candidates: ClassVar = {
+    search_space: ClassVar = {
         "tiles": (
             (*_SMALL_TILES, TileShape(512, 16), TileShape(1024, 16)),
             (TileShape(64, 4), TileShape(64, 16), TileShape(256, 16), TileShape(256, 32), TileShape(512, 32)),

@@ -11,9 +11,9 @@
 import attrs
 from tvm import te, tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, bits_of, cast, dtype_of, product, select
-from tvm_vision.ops.sorting import Sort
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, product, select
+from tvm_vision.ops.sort.sorting import Sort
 
 from ..device import Device
 from ..primitives.block_radix_sort import DIGITS, Tile, TileShape

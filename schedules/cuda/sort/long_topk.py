@@ -12,9 +12,9 @@ from typing import ClassVar
 import attrs
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, cast, product, select
-from tvm_vision.ops.keys import joined, last_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, cast, product, select
+from tvm_vision.ops.sort.keys import joined, last_key
 
 from ..primitives.block_radix_select import RadixSelect
 from ..primitives.block_scan import BlockScan
@@ -40,7 +40,7 @@ class LongTopkConfig:
     """How many blocks the rows are spread over at least, before `Device.scaled`."""
     in_flight: int = 8
 
-    candidates: ClassVar = {"group_threads": (128, 256, 512), "blocks": (66, 132), "in_flight": (4, 8)}
+    search_space: ClassVar = {"group_threads": (128, 256, 512), "blocks": (66, 132), "in_flight": (4, 8)}
 
 
 class LongTopk:

@@ -6,9 +6,9 @@ holds only the first k of its span.
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, cast, product, select
-from tvm_vision.ops.keys import last_key, precedes
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, cast, product, select
+from tvm_vision.ops.sort.keys import last_key, precedes
 
 from ..primitives.block_radix_select import RadixSelect
 from ..primitives.block_radix_sort import Tile

@@ -9,8 +9,8 @@ from functools import partial
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, select
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, select
 
 from ..primitives.block_radix_scatter import Scatter, Source
 from ..primitives.block_radix_sort import DIGIT_BITS, DIGITS, DigitRanks, Reader, TileShape, count_digits, digit_of

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 import attrs
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import Expr, cast, select
-from tvm_vision.ops.keys import last_key
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, cast, select
+from tvm_vision.ops.sort.keys import last_key
 
 
 @attrs.frozen(eq=False)

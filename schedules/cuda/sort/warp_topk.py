@@ -2,9 +2,9 @@
 
 from tvm import tirx
 
-from tvm_vision.ops import ir
-from tvm_vision.ops.expr import select
-from tvm_vision.ops.keys import last_key, precedes
+from tvm_vision.language import ir
+from tvm_vision.language.expr import select
+from tvm_vision.ops.sort.keys import last_key, precedes
 
 from ..primitives.launch import WARP, kernel
 from ..primitives.warp import warp_min

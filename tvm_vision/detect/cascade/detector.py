@@ -11,15 +11,15 @@ import numpy as np
 
 from tvm_vision.api import checks
 from tvm_vision.api.call import call, runner
-from tvm_vision.api.cascade_batch import PackedCascade, check_levels
-from tvm_vision.api.integral import integral_image
+from tvm_vision.api.cascade.detect import PackedCascade, check_levels
+from tvm_vision.api.cascade.plan import Plan, Scan, patch_tiles, plan_windows
 from tvm_vision.api.kinds import Array
-from tvm_vision.api.plans.cascade import Plan, Scan, patch_tiles, plan_windows
+from tvm_vision.api.sliding_window.integral import integral_image
 from tvm_vision.api.untraced import untraced
-from tvm_vision.detect.files import replace_file
 from tvm_vision.detect.grouping import all_groups
 from tvm_vision.runtime.place import Place
 from tvm_vision.runtime.places import place_of
+from tvm_vision.writing import replace_file
 
 from . import model, xml_file
 from .model import Size, Stage
@@ -30,7 +30,7 @@ _ATLAS_PIXELS = {"cpu": 1 << 22, "gpu": 1 << 25}
 _USUAL_HITS = 1 << 16
 
 _PlacedScan = tuple[Array, int, int, Array]
-"""A scan's levels, the width and height of its atlas, and its tiles, with the arrays where the picture is."""
+"""A scan's levels, the width and height of its atlas, and its tiles, with the arrays where the image is."""
 
 
 def _as_window(size: Size) -> Size:
@@ -120,7 +120,7 @@ class Cascade:
             Boxes, int32 [K, 4] as (x, y, w, h), and int32 [K]: how many windows found each.
         """
         place, threshold = place_of(image, "image"), checks.integer("min_neighbors", min_neighbors)
-        image = check_picture(place, "image", image)
+        image = check_image(place, "image", image)
         size = image.shape[1], image.shape[0]
         plan, grids, scans = _plan(place, size, self.window, *check_levels(scale, min_size, max_size))
         found = [hits for _, hits in self._scan(place, image, scans)]
@@ -149,7 +149,7 @@ class Cascade:
         return place.from_numpy(place.to_numpy(hits)[:, 0] != 0)
 
     def _scan(self, place: Place, image: Array, scans: list[_PlacedScan]) -> Iterator[tuple[Array, Array]]:
-        """For each part of a checked picture's pyramid: its atlas [H, W], and the bits of the windows that pass."""
+        """For each part of a checked image's pyramid: its atlas [H, W], and the bits of the windows that pass."""
         height, width, *channels = image.shape
         image = place.reshape(call(place, "grey", image)[0] if channels > [1] else image, (height, width, 1))
         for levels, atlas_width, atlas_height, tiles in scans:
@@ -157,12 +157,12 @@ class Cascade:
             atlas = place.reshape(atlas, (atlas_height, atlas_width))
             yield atlas, self._hits(place, atlas, tiles)
 
-    def _hits(self, place: Place, picture: Array, tiles: Array) -> Array:
+    def _hits(self, place: Place, image: Array, tiles: Array) -> Array:
         if place not in self._packed:
             self._packed[place] = _moved(self.pack(), place)
         window, tilted, lbp, tables = self._packed[place]
         kinds = [{}, {"squared": True}, {"tilted": True}][: 1 if lbp else 2 + tilted]
-        integrals = [integral_image(picture, dtype="int32", **kind) for kind in kinds]
+        integrals = [integral_image(image, dtype="int32", **kind) for kind in kinds]
         return call(place, "cascade_hits", *integrals, tiles, *window, *tables, tilted=tilted, lbp=lbp)[0]
 
 
@@ -180,17 +180,15 @@ def cascade_detect(image: Array, cascade: Cascade, **options: Any) -> tuple[Arra
     return cascade.detect(image, **options)
 
 
-def check_picture(place: Place, name: str, image: Array) -> Array:
+def check_image(place: Place, name: str, image: Array) -> Array:
     image, _ = checks.tensor(place, name, image, ("uint8",))
     if len(image.shape) < 2 or tuple(image.shape)[2:] not in ((), (1,), (3,), (4,)):
         raise ValueError(f"{name}: expected shape [H, W], or [H, W, C] with C of 1, 3 or 4, got {list(image.shape)}")
     return image
 
 
-def scan_picture(
-    place: Place, cascade: Cascade, image: Array, scale: float
-) -> Iterator[tuple[Scan, Array, np.ndarray]]:
-    """For each part of a checked picture's pyramid: its windows, its atlas [H, W], and the bits of those that pass."""
+def scan_image(place: Place, cascade: Cascade, image: Array, scale: float) -> Iterator[tuple[Scan, Array, np.ndarray]]:
+    """For each part of a checked image's pyramid: its windows, its atlas [H, W], and the bits of those that pass."""
     plan, _, scans = _plan(place, (image.shape[1], image.shape[0]), cascade.window, scale, (0, 0), None)
     if plan.windows:
         for scan, (atlas, hits) in zip(plan.scans, cascade._scan(place, image, scans), strict=True):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_vision.api.cascade_batch import PackedCascade
+from tvm_vision.api.cascade.detect import PackedCascade
 
 from .model import LbpNode, Node, Size, Stage
 

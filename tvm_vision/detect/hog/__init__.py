@@ -1,6 +1,6 @@
 """Detection with HOG and a linear SVM: OpenCV's detector, and its files."""
 
-from tvm_vision.api.plans.hog import plan_windows
+from tvm_vision.api.hog.plan import plan_windows
 
 from .detector import hog_detect
 from .file import load_hog

@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 from tvm_vision.api import checks
-from tvm_vision.api.hog import structural_options
-from tvm_vision.api.hog_batch import prepare
-from tvm_vision.api.hog_params import PEOPLE, HogParams
+from tvm_vision.api.hog.detect import prepare
+from tvm_vision.api.hog.params import PEOPLE, HogParams
+from tvm_vision.api.hog.plan import Plan, plan_windows
+from tvm_vision.api.hog.windows import structural_options
 from tvm_vision.api.kinds import Array, Constant, Size
-from tvm_vision.api.plans.hog import Plan, plan_windows
 from tvm_vision.api.untraced import untraced
 from tvm_vision.detect.grouping import all_groups
 from tvm_vision.runtime.place import Place
@@ -30,8 +30,8 @@ def hog_detect(
     """The boxes and scores of OpenCV's `HOGDescriptor.detectMultiScale`. The call waits for the GPU.
 
     Args:
-        image: One picture: uint8 [H, W], or [H, W, C] in grey, BGR or BGRA.
-        scale: The picture is shrunk by this again and again, while it holds a window. With 1, only the picture itself
+        image: One image: uint8 [H, W], or [H, W, C] in grey, BGR or BGRA.
+        scale: The image is shrunk by this again and again, while it holds a window. With 1, only the image itself
             is scanned.
         padding: How far each level of the pyramid is reflected outwards, as (x, y). It is rounded up to a multiple of
             gcd(window stride, block stride).
@@ -41,13 +41,13 @@ def hog_detect(
         svm, params, win_stride: As in `hog_scores`.
 
     Returns:
-        Boxes, int32 [K, 4] as (x, y, w, h), and scores, float32 [K]. Boxes are clipped to the picture, and come in the
+        Boxes, int32 [K, 4] as (x, y, w, h), and scores, float32 [K]. Boxes are clipped to the image, and come in the
         order of their first hits: by level, row and column.
     """
     place, group_threshold = place_of(image, "image"), checks.integer("group_threshold", group_threshold)
     image, _ = checks.tensor(place, "image", image, ("uint8",))
     if len(image.shape) not in (2, 3):
-        raise ValueError(f"image: expected one picture, of shape [H, W] or [H, W, C], got {list(image.shape)}")
+        raise ValueError(f"image: expected one image, of shape [H, W] or [H, W, C], got {list(image.shape)}")
     height, width, channels = (*image.shape, 1)[:3]
     frames, options = (
         place.reshape(image, (1, height, width, channels)),

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from tvm_vision.api.hog_params import HogParams
+from tvm_vision.api.hog.params import HogParams
 from tvm_vision.detect import opencv_storage
 from tvm_vision.detect.files import as_text, read_file
 from tvm_vision.detect.opencv_storage import child, number, size, to_number, within, words

@@ -1,4 +1,4 @@
-"""A YOLO model in an ONNX file, as a detector of objects in pictures."""
+"""A YOLO model in an ONNX file, as a detector of objects in images."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _NOTHING = np.zeros((1, 1, 3), "uint8")
 
 
 class OnnxDetector:
-    """A YOLO model for boxes, masks, poses or turned boxes, compiled on first use, with our steps before and after it.
+    """A YOLO model for boxes, masks, poses or rotated boxes, compiled on first use, with our steps before and after it.
 
     Args:
         path: An ONNX file. A `ValueError` names one that cannot be used, or the argument that it needs.
@@ -34,7 +34,7 @@ class OnnxDetector:
         family: "yolox", "yolox-decoded", "yolov5", "yolov6", "yolov8" or "nms-free", where the output does not tell.
         task: "detect", "segment", "pose" or "obb", where the metadata does not tell.
         keypoint_shape: A pose's number of points, and of values in each. The default is the metadata's, or (17, 3).
-        batch_size: How many pictures the network takes at once, if the model leaves that open.
+        batch_size: How many images the network takes at once, if the model leaves that open.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class OnnxDetector:
 
     def __call__(
         self,
-        picture: Array,
+        image: Array,
         score_threshold: float = 0.25,
         iou_threshold: float = 0.45,
         max_output: int = 300,
@@ -88,19 +88,19 @@ class OnnxDetector:
         classes: Sequence[int | str] | None = None,
         multi_label: bool = False,
     ) -> Any:
-        """The objects in a picture, with their boxes clipped to it.
+        """The objects in an image, with their boxes clipped to it.
 
         Args:
-            picture: An upright picture of uint8 RGB [H, W, 3], on the host or on the detector's GPU. Or a batch:
-                [B, H, W, 3], or a list of pictures of any sizes.
+            image: An upright image of uint8 RGB [H, W, 3], on the host or on the detector's GPU. Or a batch:
+                [B, H, W, 3], or a list of images of any sizes.
             score_threshold: Only scores `>` this take part.
             iou_threshold: As in `nms`.
-            max_output: The most detections to return for each picture.
+            max_output: The most detections to return for each image.
             classes: The numbers or names of the classes to keep.
             multi_label: Whether a box may have other classes than its best. An NMS-free model has already chosen.
 
         Returns:
-            A [`Found`](#found) of NumPy arrays, or for a batch a list with one for each picture.
+            A [`Found`](#found) of NumPy arrays, or for a batch a list with one for each image.
         """
         options = {
             "score_threshold": checks.real("score_threshold", score_threshold),
@@ -109,11 +109,11 @@ class OnnxDetector:
             "classes": None if classes is None else self.class_numbers(classes),
             "multi_label": checks.flag("multi_label", multi_label),
         }
-        if len(getattr(picture, "shape", ())) == 4:
-            picture = [item(picture, i) for i in range(picture.shape[0])]
-        is_batch = isinstance(picture, list | tuple)
-        pictures, step = list(map(self._accepted, picture if is_batch else [picture])), self.batch_size
-        found = [f for i in range(0, len(pictures), step) for f in self._detect(pictures[i : i + step], options)]
+        if len(getattr(image, "shape", ())) == 4:
+            image = [item(image, i) for i in range(image.shape[0])]
+        is_batch = isinstance(image, list | tuple)
+        images, step = list(map(self._accepted, image if is_batch else [image])), self.batch_size
+        found = [f for i in range(0, len(images), step) for f in self._detect(images[i : i + step], options)]
         return found if is_batch else found[0]
 
     def class_numbers(self, classes: Sequence[int | str]) -> list[int]:
@@ -133,47 +133,47 @@ class OnnxDetector:
                 numbers.append(checks.integer("classes", int(wanted) if isinstance(wanted, str) else wanted, 0, most))
         return numbers
 
-    def inputs(self, picture: Array) -> list[Any]:
-        """A picture's letterboxed pixels, which `machine["main"]` takes, and its size, as TVM tensors.
+    def inputs(self, image: Array) -> list[Any]:
+        """An image's letterboxed pixels, which `machine["main"]` takes, and its size, as TVM tensors.
 
         Args:
-            picture: One picture, as in `OnnxDetector.__call__`.
+            image: One image, as in `OnnxDetector.__call__`.
         """
-        picture = self._accepted(picture)
-        arrays = self._letterboxed([picture]), np.array([_size(picture)], "int32")
+        image = self._accepted(image)
+        arrays = self._letterboxed([image]), np.array([_size(image)], "int32")
         return list(map(self._network.tensor, arrays))
 
-    def _accepted(self, picture: Array) -> Array:
-        """The picture, on the network's device."""
-        source, own = place_of(picture, "picture"), self._network.place
-        if (dtype := checks.dtype_of(getattr(picture, "dtype", "a list"))) != "uint8":
-            raise TypeError(f"picture: expected a {source.library} array of uint8, got {dtype}")
-        checks.check_shape("picture", picture.shape, ("H", "W", 3))
+    def _accepted(self, image: Array) -> Array:
+        """The image, on the network's device."""
+        source, own = place_of(image, "image"), self._network.place
+        if (dtype := checks.dtype_of(getattr(image, "dtype", "a list"))) != "uint8":
+            raise TypeError(f"image: expected a {source.library} array of uint8, got {dtype}")
+        checks.check_shape("image", image.shape, ("H", "W", 3))
         if source.is_host:
-            return own.from_numpy(source.to_numpy(picture))
+            return own.from_numpy(source.to_numpy(image))
         if source.gpu != own.gpu:
-            raise ValueError(f"picture: expected one on the host{' or on cuda:0' * (not own.is_host)}, got {source}")
-        return picture
+            raise ValueError(f"image: expected one on the host{' or on cuda:0' * (not own.is_host)}, got {source}")
+        return image
 
-    def _letterboxed(self, pictures: list[Array]) -> Array:
-        """A whole batch for the network. A blank pixel stands for a picture that is missing or empty."""
-        pictures = [p if 0 not in p.shape else place_of(p, "picture").from_numpy(_NOTHING) for p in pictures]
-        pictures += pictures[-1:] * (self.batch_size - len(pictures))
-        batch = pictures if self.batch_size > 1 else pictures[0]
+    def _letterboxed(self, images: list[Array]) -> Array:
+        """A whole batch for the network. A blank pixel stands for an image that is missing or empty."""
+        images = [p if 0 not in p.shape else place_of(p, "image").from_numpy(_NOTHING) for p in images]
+        images += images[-1:] * (self.batch_size - len(images))
+        batch = images if self.batch_size > 1 else images[0]
         return api.OPERATORS["letterbox"](batch, self.input_wh, dtype=self._dtype, **self.family.preparation)
 
-    def _detect(self, pictures: list[Array], options: dict[str, Any]) -> list[Found]:
-        pixels = self._letterboxed(pictures)  # Its memory is needed until the results have been read.
+    def _detect(self, images: list[Array], options: dict[str, Any]) -> list[Found]:
+        pixels = self._letterboxed(images)  # Its memory is needed until the results have been read.
         outputs = self._network(pixels)[: 1 + (self.family.task == "segment")]
         if self.family.is_transposed:
             outputs[0] = self._network.transposed(outputs[0])
         return [
-            self._read([item(output, i, keep_axis=True) for output in outputs], _size(picture), options)
-            for i, picture in enumerate(pictures)
+            self._read([item(output, i, keep_axis=True) for output in outputs], _size(image), options)
+            for i, image in enumerate(images)
         ]
 
     def _read(self, outputs: list[Array], size: tuple[int, int], options: dict[str, Any]) -> Found:
-        """One picture's outputs, as its detections."""
+        """One image's outputs, as its detections."""
         task, place, (width, height) = self.family.task, self._network.place, size
         options = options | {"image_wh": (max(width, 1), max(height, 1))}
         # Masks are large, so the boxes are counted first.
@@ -182,7 +182,7 @@ class OnnxDetector:
         boxes, scores, classes = (place.to_numpy(result)[0, :count].copy() for result in results[:3])
         boxes, extras = boxes.astype("float32"), {"classes": classes}
         if task == "obb":
-            extras["turned_boxes"], points = boxes, corners(boxes).clip(0, np.array(size, "float32"))
+            extras["rotated_boxes"], points = boxes, corners(boxes).clip(0, np.array(size, "float32"))
             boxes = np.hstack([points.min(axis=1), points.max(axis=1)])
         elif task == "pose":
             extras["keypoints"] = place.to_numpy(results.keypoints)[0, :count].astype("float32")
@@ -214,5 +214,5 @@ class OnnxDetector:
         return np.array([self._names.get(number, str(number)) for number in classes], str)
 
 
-def _size(picture: Array) -> tuple[int, int]:
-    return int(picture.shape[1]), int(picture.shape[0])
+def _size(image: Array) -> tuple[int, int]:
+    return int(image.shape[1]), int(image.shape[0])

@@ -1,7 +1,7 @@
 """How a YOLO's output is to be read.
 
 Several families share a shape. So each reading that fits the shape is tested on what the network gives for a blank
-picture, and one that is not alone in passing is not used.
+image, and one that is not alone in passing is not used.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,7 +55,7 @@ class Family(NamedTuple):
 
 
 def identify(outputs: Sequence[np.ndarray], input_wh: Sequence[int], claims: Claims) -> Family:
-    """The one reading that fits the network's outputs for a blank picture. A `ValueError` says what would settle it."""
+    """The one reading that fits the network's outputs for a blank image. A `ValueError` says what would settle it."""
     task, extra = _task(outputs, claims)
     if not (readings := _by_shape(outputs[0].shape, input_wh, claims, task, extra)):
         raise _unknown_shape(outputs[0].shape, input_wh, claims, task)
@@ -175,7 +175,7 @@ def _score_fault(reading: Family, rows: np.ndarray, claims: Claims, extra: int) 
         return None
     if claims.classes is not None and claims.classes < scores.shape[1]:
         return f"it has {scores.shape[1]} values for the {claims.classes} classes that have names"
-    # An angle may well lie between 0 and 1, but no class is seen all over a blank picture.
+    # An angle may well lie between 0 and 1, but no class is seen all over a blank image.
     *others, last = np.median(scores, axis=0)
     return "its last value looks like an angle" if others and last > max(0.05, 10 * max(others)) else None
 

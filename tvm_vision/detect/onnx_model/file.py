@@ -1,4 +1,4 @@
-"""Reading a detector's ONNX file: its picture input, and what its metadata says."""
+"""Reading a detector's ONNX file: its image input, and what its metadata says."""
 
 import ast
 from pathlib import Path
@@ -13,7 +13,7 @@ from .family import TASKS
 from .names import numbered
 
 _DEFAULT_SIDE = 640
-_MOST_PICTURES = 64
+_MOST_IMAGES = 64
 _DTYPES = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.FLOAT16: "float16"}
 
 
@@ -44,7 +44,7 @@ class OnnxFile:
         weights = {tensor.name for tensor in model.graph.initializer}
         inputs = [value for value in model.graph.input if value.name not in weights]
         if len(inputs) != 1:
-            raise ValueError(f"expected one input, the picture, got {[value.name for value in inputs]}")
+            raise ValueError(f"expected one input, the image, got {[value.name for value in inputs]}")
         kind = inputs[0].type.tensor_type
         # A size that the model leaves open is ours to choose.
         free = batch_size, 3, *_trained_size(_literal(metadata, "imgsz"))
@@ -53,8 +53,8 @@ class OnnxFile:
             raise ValueError(
                 f"expected an input of floats [B, 3, H, W], got {onnx.helper.printable_type(inputs[0].type)}"
             )
-        if shape[0] > _MOST_PICTURES:
-            raise ValueError(f"expected a batch of at most {_MOST_PICTURES} pictures, got {shape[0]}")
+        if shape[0] > _MOST_IMAGES:
+            raise ValueError(f"expected a batch of at most {_MOST_IMAGES} images, got {shape[0]}")
         is_final = metadata.get("end2end") == "True" or any(n.op_type == "NonMaxSuppression" for n in model.graph.node)
         facts = _names(metadata), task, _keypoint_shape(metadata), is_final
         return cls(model, inputs[0].name, tuple(shape), _DTYPES[kind.elem_type], *facts)

@@ -12,10 +12,10 @@ class _Fields(NamedTuple):
 
 
 class Found(_Fields):
-    """One picture's detections, best first. It unpacks as its first three fields, and the others are read by name."""
+    """One image's detections, best first. It unpacks as its first three fields, and the others are read by name."""
 
     boxes: np.ndarray
-    """float32 [K, 4] as x1, y1, x2, y2, in the picture's pixels. For a turned box, its upright bounds."""
+    """float32 [K, 4] as x1, y1, x2, y2, in the image's pixels. For a rotated box, its upright bounds."""
     scores: np.ndarray
     """float32 [K]"""
     labels: np.ndarray
@@ -23,16 +23,16 @@ class Found(_Fields):
     classes: np.ndarray | None = None
     """int32 [K]"""
     masks: np.ndarray | None = None
-    """bool [K, H, W], of the picture's size. None unless the task is "segment"."""
+    """bool [K, H, W], of the image's size. None unless the task is "segment"."""
     keypoints: np.ndarray | None = None
     """float32 [K, P, 2 or 3] as x, y and perhaps a confidence. None unless the task is "pose"."""
-    turned_boxes: np.ndarray | None = None
+    rotated_boxes: np.ndarray | None = None
     """float32 [K, 5] in the format "cxcywhr", not clipped. None unless the task is "obb"."""
 
 
-def corners(turned_boxes: np.ndarray) -> np.ndarray:
+def corners(rotated_boxes: np.ndarray) -> np.ndarray:
     """[K, 4, 2], in order round each box."""
-    x, y, width, height, degrees = turned_boxes.T[..., None]
+    x, y, width, height, degrees = rotated_boxes.T[..., None]
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     signs = np.array([[-1, 1, 1, -1], [-1, -1, 1, 1]], "float32")
     along, across = width / 2 * signs[0], height / 2 * signs[1]

@@ -48,7 +48,7 @@ class Network:
         """An array of the host, copied, or a new one of any library on this GPU, shared once it is written."""
         if isinstance(array, np.ndarray):
             return self._copy(array, self.device)
-        source = place_of(array, "picture")
+        source = place_of(array, "image")
         # The network stays on TVM's stream, because that is the only one that its reads of sizes wait for.
         if (stream := source.stream()) != self.place.stream():
             self.device.sync(stream)

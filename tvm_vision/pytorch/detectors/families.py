@@ -10,12 +10,12 @@ from typing import Any, Self
 import attrs
 import torch
 
-from tvm_vision.api.heads import dense_detect, fpn_proposal, heatmap_keypoints, rcnn_detect
-from tvm_vision.api.rois import multiscale_roi_align
+from tvm_vision.api.rcnn.heads import dense_detect, fpn_proposal, heatmap_keypoints, rcnn_detect
+from tvm_vision.api.rcnn.rois import multiscale_roi_align
 
+from .images import Fields
 from .layout import Layout
 from .parts import coding_of, recognise
-from .pictures import Fields
 
 Layers = Callable[..., Any]
 _GENERATORS = "AnchorGenerator", "DefaultBoxGenerator"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .pictures import Fields
+from .images import Fields
 
 Function = Callable[..., Fields]
 

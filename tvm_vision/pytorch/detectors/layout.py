@@ -18,11 +18,11 @@ class Layout:
         if self._anchors is None:
             dtype = torch.promote_types(features[0].dtype, torch.float32)
             grids = [level.new_empty((0, *level.shape[-2:]), dtype=dtype) for level in features]
-            one_picture = SimpleNamespace(tensors=batch[:1], image_sizes=[batch.shape[-2:]])
+            one_image = SimpleNamespace(tensors=batch[:1], image_sizes=[batch.shape[-2:]])
             # A generator converts the tables that it holds, so a copy does the work.
-            self._anchors = copy.copy(generator).forward(one_picture, grids)[0].to(dtype)
+            self._anchors = copy.copy(generator).forward(one_image, grids)[0].to(dtype)
         return self._anchors
 
     def scales(self, features: list[torch.Tensor]) -> list[float]:
-        """For each level, the power of two that is nearest to its height over that of the tallest picture."""
+        """For each level, the power of two that is nearest to its height over that of the tallest image."""
         return [2.0 ** round(math.log2(level.shape[-2] / self._tallest)) for level in features]

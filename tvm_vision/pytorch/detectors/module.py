@@ -11,8 +11,8 @@ from tvm_vision.api.untraced import untraced
 
 from .families import detector_of
 from .graphs import Graphs
+from .images import Fields, Images, checked
 from .layout import Layout
-from .pictures import Fields, Pictures, checked
 
 _MOST_LAYOUTS = 16
 
@@ -52,15 +52,15 @@ class Accelerated(torch.nn.Module):
         if self._graphs and not images[0].is_cuda:
             raise ValueError(f"images: expected tensors on a CUDA device with cuda_graph, got {images[0].device}")
         with torch.no_grad():
-            pictures = Pictures(self.model.transform, images)
-            batch, device = pictures.batch, pictures.batch.device
+            inputs = Images(self.model.transform, images)
+            batch, device = inputs.batch, inputs.batch.device
             casting = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
             key = detector, batch.shape, batch.dtype, device, casting
             if self._graphs:
-                function = functools.partial(detector, Layout(pictures.tallest))
-                return pictures.restore(self._graphs.run(key, function, (batch, pictures.sizes)))
-            layout = self._layouts.get(key) or Layout(pictures.tallest)
-            results = pictures.restore(detector(layout, batch, pictures.sizes))
+                function = functools.partial(detector, Layout(inputs.tallest))
+                return inputs.restore(self._graphs.run(key, function, (batch, inputs.sizes)))
+            layout = self._layouts.get(key) or Layout(inputs.tallest)
+            results = inputs.restore(detector(layout, batch, inputs.sizes))
         # After the wait, the anchors are ready for any stream. A new table needs no lock.
         others = [item for item in self._layouts.items() if item[1] is not layout]
         self._layouts = dict([*others[1 - _MOST_LAYOUTS :], (key, layout)])

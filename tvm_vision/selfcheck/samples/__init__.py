@@ -42,7 +42,7 @@ def clustered_boxes(rng: np.random.Generator, n: int, per_object: int = 20) -> n
     return np.hstack([centre - half, centre + half]).astype("float32")
 
 
-def turned_boxes(rng: np.random.Generator, n: int, per_object: int = 20) -> np.ndarray:
+def rotated_boxes(rng: np.random.Generator, n: int, per_object: int = 20) -> np.ndarray:
     """float32 [n, 5]: as `clustered_boxes`, of oblong objects at any angle."""
     objects = max(n // per_object, 1)
     owner = rng.integers(objects, size=n)
@@ -81,14 +81,14 @@ def yolov8_output(rng: np.random.Generator, batch: int, rows: int, classes: int)
 
 
 def rpn_outputs(rng: np.random.Generator, batch: int, anchors: int, width: int, height: int) -> tuple[np.ndarray, ...]:
-    """cls_prob, bbox_pred and im_info, for pictures that fill a little less than the feature map at stride 16."""
+    """cls_prob, bbox_pred and im_info, for images that fill a little less than the feature map at stride 16."""
     sizes = rng.uniform(0.7, 1, (batch, 2)) * (16 * height, 16 * width)
     info = np.column_stack([sizes.round(), rng.uniform(1, 2, batch)])
     deltas = rng.normal(0, 0.3, (batch, 4 * anchors, height, width))
     return scores(rng, batch, 2 * anchors, height, width), deltas.astype("float32"), info.astype("float32")
 
 
-def picture(rng: np.random.Generator, width: int, height: int, *channels: int) -> np.ndarray:
+def random_image(rng: np.random.Generator, width: int, height: int, *channels: int) -> np.ndarray:
     """uint8 [H, W, *channels]: patches with hard edges, some flat and some grainy."""
     patches = rng.integers(256, size=(height // 7 + 1, width // 11 + 1, *channels)).repeat(7, 0).repeat(11, 1)
     patches = patches[:height, :width]

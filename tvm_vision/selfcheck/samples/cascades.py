@@ -4,7 +4,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from tvm_vision import reference
-from tvm_vision.api.haar import haar_feature_set
+from tvm_vision.api.cascade.haar import haar_feature_set
 from tvm_vision.detect.cascade import Cascade
 from tvm_vision.detect.cascade.model import CODES, Block, Feature, LbpNode, Node, Rectangle, Size, Stage
 

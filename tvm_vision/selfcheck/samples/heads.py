@@ -26,7 +26,7 @@ def pyramid_anchors(grids: Grids, stride: int, per_cell: int = 3) -> np.ndarray:
 
 
 def fpn_outputs(rng: np.random.Generator, batch: int, width: int, height: int, levels: int = 5) -> tuple:
-    """Logits, deltas, anchors and the pictures' sizes. High logits gather in a few places, as around objects."""
+    """Logits, deltas, anchors and the images' sizes. High logits gather in a few places, as around objects."""
     grids, logits = pyramid(width, height, 4, levels), []
     for rows, columns in grids:
         nearness = np.sin(np.arange(columns) / 5) * np.cos(np.arange(rows) / 4)[:, None]
@@ -36,7 +36,7 @@ def fpn_outputs(rng: np.random.Generator, batch: int, width: int, height: int, l
 
 
 def box_head_outputs(rng: np.random.Generator, batch: int, n: int, classes: int) -> tuple:
-    """Logits, deltas, proposals and the pictures' sizes. Most proposals are background."""
+    """Logits, deltas, proposals and the images' sizes. Most proposals are background."""
     logits, proposals = rng.normal(0, 2, (batch * n, classes)).astype("float32"), batch_of_boxes(rng, batch, n)
     logits[:, :1] += math.log(classes + 1) + 3
     deltas, side = rng.normal(0, 1, (batch * n, 4 * classes)).astype("float32"), 100 + int(20 * n**0.5)
@@ -46,7 +46,7 @@ def box_head_outputs(rng: np.random.Generator, batch: int, n: int, classes: int)
 def dense_outputs(
     rng: np.random.Generator, batch: int, width: int, height: int, classes: int, per_cell: int = 3
 ) -> tuple[tuple, list[int]]:
-    """Logits, deltas, anchors and the pictures' sizes. Then the sizes of the five levels."""
+    """Logits, deltas, anchors and the images' sizes. Then the sizes of the five levels."""
     grids = pyramid(width, height, 8)
     anchors = pyramid_anchors(grids, 8, per_cell)
     logits = rng.standard_normal((batch, len(anchors), classes), "float32") * 1.5 - 5
@@ -81,5 +81,5 @@ def heatmap_keypoints(rng: np.random.Generator) -> Sample:
 
 
 def _sizes(batch: int, width: int, height: int) -> list[tuple[int, int]]:
-    """Every other picture is a little smaller."""
+    """Every other image is a little smaller."""
     return [(width - b % 2 * (width // 5), height - b % 2 * (height // 7)) for b in range(batch)]

@@ -5,31 +5,31 @@ import numpy as np
 from . import (
     Sample,
     linear_svm,
-    picture,
+    random_image,
     register,
 )
 
 
 @register
 def hog(rng: np.random.Generator) -> Sample:
-    return Sample((_pictures(rng),), {}, 1e-5)
+    return Sample((_images(rng),), {}, 1e-5)
 
 
 @register
 def hog_scores(rng: np.random.Generator) -> Sample:
-    return Sample((_pictures(rng), linear_svm(rng)), {}, 1e-5)
+    return Sample((_images(rng), linear_svm(rng)), {}, 1e-5)
 
 
 @register
 def hog_detect(rng: np.random.Generator) -> Sample:
-    return Sample((picture(rng, 200, 170), linear_svm(rng)), {"hit_threshold": -0.4}, 1e-5)
+    return Sample((random_image(rng, 200, 170), linear_svm(rng)), {"hit_threshold": -0.4}, 1e-5)
 
 
 @register
 def hog_detect_batch(rng: np.random.Generator) -> Sample:
-    frames = np.stack([picture(rng, 120, 150, 1) for _ in range(2)])
+    frames = np.stack([random_image(rng, 120, 150, 1) for _ in range(2)])
     return Sample((frames, linear_svm(rng)), {"scale": 1.1, "hit_threshold": -0.4}, 1e-5)
 
 
-def _pictures(rng: np.random.Generator) -> np.ndarray:
-    return np.stack([picture(rng, 290, 170, 1) for _ in range(2)])
+def _images(rng: np.random.Generator) -> np.ndarray:
+    return np.stack([random_image(rng, 290, 170, 1) for _ in range(2)])

@@ -25,7 +25,7 @@ def paste_masks(rng: np.random.Generator) -> Sample:
 
 
 def proposals(rng: np.random.Generator, n: int, width: int, height: int) -> np.ndarray:
-    """float32 [n, 4]: boxes of many sizes around 110 pixels, clipped to a picture."""
+    """float32 [n, 4]: boxes of many sizes around 110 pixels, clipped to an image."""
     centre = rng.uniform(0.05, 0.95, (n, 2)) * (width, height)
     half = 55 * rng.lognormal(0, 0.65, (n, 1)) * rng.lognormal(0, 0.3, (n, 2))
     return np.hstack([centre - half, centre + half]).clip(0, (width, height) * 2).astype("float32")
@@ -37,6 +37,6 @@ def indexed_proposals(rng: np.random.Generator, batch: int, n: int, width: int, 
 
 
 def feature_pyramid(rng: np.random.Generator, batch: int, channels: int, width: int, height: int) -> list[np.ndarray]:
-    """The levels of `FPN_SCALES`, for a picture of this size."""
+    """The levels of `FPN_SCALES`, for an image of this size."""
     sizes = np.ceil(np.outer(FPN_SCALES, (height, width))).astype(int)
     return [rng.standard_normal((batch, channels, *size), "float32") for size in sizes]

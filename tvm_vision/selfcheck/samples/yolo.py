@@ -6,7 +6,7 @@ from . import (
     YOLO_ANCHORS,
     Sample,
     batch_of_boxes,
-    picture,
+    random_image,
     register,
     yolo_head,
     yolov8_output,
@@ -21,7 +21,7 @@ def region(rng: np.random.Generator) -> Sample:
 
 @register
 def letterbox(rng: np.random.Generator) -> Sample:
-    return Sample((np.stack([picture(rng, 333, 150, 3) for _ in range(2)]), (160, 96)))
+    return Sample((np.stack([random_image(rng, 333, 150, 3) for _ in range(2)]), (160, 96)))
 
 
 @register

@@ -1,4 +1,4 @@
-"""Sample calls for masks, poses, turned boxes and NMS-free models."""
+"""Sample calls for masks, poses, rotated boxes and NMS-free models."""
 
 import numpy as np
 

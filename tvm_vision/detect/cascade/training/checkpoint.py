@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tvm_vision.detect.files import replace_file
+from tvm_vision.writing import replace_file
 
 from .boosting import StageRecord, Stump
 
 FORMAT = 1
+_IMAGES_KEY = "pictures"
+"""What the file calls the digest of the training images."""
 
 
 class Checkpoint:
@@ -22,7 +24,7 @@ class Checkpoint:
         for array in arrays:
             digest.update(str(array.shape).encode())
             digest.update(array.tobytes())
-        self._path, self._settings = path, settings | {"pictures": digest.hexdigest()}
+        self._path, self._settings = path, settings | {_IMAGES_KEY: digest.hexdigest()}
 
     def read(self, features: int) -> tuple[list[StageRecord], list[Stump]]:
         """The finished stages, and the stumps of the next. There are none if there is no file yet."""
@@ -33,7 +35,7 @@ class Checkpoint:
             if saved["format"] != FORMAT:
                 raise ValueError(f"its format is {saved['format']!r}, and this version reads format {FORMAT}")
             if changed := [name for name, value in self._settings.items() if saved["settings"][name] != value]:
-                raise ValueError(f"it was made with other {' and '.join(changed)}")
+                raise ValueError(f"it was made with other {' and '.join(changed).replace(_IMAGES_KEY, 'images')}")
             stages = [StageRecord(_stumps(stumps, features), float(threshold)) for stumps, threshold in saved["stages"]]
             return stages, _stumps(saved["stumps"], features)
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_vision.api.haar import haar_feature_set
+from tvm_vision.api.cascade.haar import haar_feature_set
 from tvm_vision.detect.cascade.model import Feature, Rectangle, Size
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_vision.api.call import call
-from tvm_vision.api.integral import integral_image
-from tvm_vision.api.sorting import argsort
+from tvm_vision.api.sliding_window.integral import integral_image
+from tvm_vision.api.sort.sorting import argsort
 from tvm_vision.runtime.place import Array, Place
 
 _WORKING_BYTES = 28

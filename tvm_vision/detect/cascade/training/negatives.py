@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_vision.api.call import call
-from tvm_vision.detect.cascade.detector import Cascade, scan_picture
+from tvm_vision.detect.cascade.detector import Cascade, scan_image
 from tvm_vision.runtime.place import Place
 
 _SCALE = 1.2
-_LEAST_PICTURES = 64
-"""Negatives come from at least this many pictures, even if fewer would give enough."""
+_LEAST_IMAGES = 64
+"""Negatives come from at least this many images, even if fewer would give enough."""
 
 
 def passing(place: Place, cascade: Cascade, patches: np.ndarray) -> np.ndarray:
@@ -22,28 +22,28 @@ def draw(patches: np.ndarray, wanted: int, rng: np.random.Generator) -> np.ndarr
 
 
 def mine(
-    place: Place, cascade: Cascade, pictures: Sequence[np.ndarray], wanted: int, rng: np.random.Generator
+    place: Place, cascade: Cascade, images: Sequence[np.ndarray], wanted: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Up to `wanted` of the detector's false alarms, spread as evenly over the pictures as they allow."""
+    """Up to `wanted` of the detector's false alarms, spread as evenly over the images as they allow."""
     width, height = cascade.window
     found, turns = np.empty((0, height, width), "uint8"), np.empty(0, int)
-    for seen, number in enumerate(rng.permutation(len(pictures)), 1):
-        # Pictures take turns to give one, so none can give more than the last turn that is still needed.
-        own = _false_alarms(place, cascade, pictures[number], turns[-1] + 1 if len(found) == wanted else wanted, rng)
+    for seen, number in enumerate(rng.permutation(len(images)), 1):
+        # Images take turns to give one, so none can give more than the last turn that is still needed.
+        own = _false_alarms(place, cascade, images[number], turns[-1] + 1 if len(found) == wanted else wanted, rng)
         found, turns = np.concatenate([found, own]), np.concatenate([turns, np.arange(len(own))])
         first = np.argsort(turns, kind="stable")[:wanted]
         found, turns = found[first], turns[first]
-        if len(found) == wanted and seen >= _LEAST_PICTURES:
+        if len(found) == wanted and seen >= _LEAST_IMAGES:
             break
     return found
 
 
 def _false_alarms(
-    place: Place, cascade: Cascade, picture: np.ndarray, wanted: int, rng: np.random.Generator
+    place: Place, cascade: Cascade, image: np.ndarray, wanted: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Up to `wanted` windows, in random order. They are cut from the pyramid, so they are what the detector saw."""
     patches = [np.empty((0, *cascade.window[::-1]), "uint8")]
-    for scan, atlas, hits in scan_picture(place, cascade, place.from_numpy(picture), _SCALE):
+    for scan, atlas, hits in scan_image(place, cascade, place.from_numpy(image), _SCALE):
         origins = scan.sample(hits, wanted, rng)
         patches.append(
             place.to_numpy(call(place, "crop_windows", atlas, place.from_numpy(origins), *cascade.window)[0])

@@ -11,7 +11,7 @@ import numpy as np
 
 from tvm_vision.api import checks
 from tvm_vision.api.kinds import Array
-from tvm_vision.detect.cascade.detector import Cascade, check_picture
+from tvm_vision.detect.cascade.detector import Cascade, check_image
 from tvm_vision.detect.cascade.model import MAX_SIDE, MIN_SIDE
 from tvm_vision.runtime.places import place_of
 from tvm_vision.runtime.signature import MAX_ELEMENTS
@@ -41,12 +41,12 @@ def train_cascade(
 
     Args:
         positives: uint8 [N, H, W]: patches of the object. W x H becomes the cascade's window.
-        negatives: uint8 [M, H, W], or a list of larger pictures without the object, to be searched for false alarms.
+        negatives: uint8 [M, H, W], or a list of larger images without the object, to be searched for false alarms.
         stages: The most stages. Training stops early when no negative passes, or a stage can reject none.
         hit_rate: The share of its positives that each stage passes.
         false_alarm_rate: A stage gets stumps until it passes at most this share of its negatives.
         max_stumps: A stage that has this many ends, whatever its false-alarm rate.
-        negatives_per_stage: The most negatives that a stage trains on. None means all of the patches; from pictures,
+        negatives_per_stage: The most negatives that a stage trains on. None means all of the patches; from images,
             twice the positives and at least 1,000.
         max_features: Stumps are chosen among a random sample of this many features, which is quicker. None means all.
         memory: The bytes that the sorted features may take. It changes only the speed.
@@ -87,12 +87,12 @@ def _rate(name: str, value: Any, is_valid: Callable[[float], bool], expected: st
 
 
 def _take_negatives(negatives: Any, patch_shape: tuple[int, int]) -> np.ndarray | list[np.ndarray]:
-    """On the host: an array of patches, or a list of pictures."""
+    """On the host: an array of patches, or a list of images."""
     if isinstance(negatives, list | tuple):
-        places = [place_of(picture, f"negatives[{i}]") for i, picture in enumerate(negatives)]
+        places = [place_of(image, f"negatives[{i}]") for i, image in enumerate(negatives)]
         return [
-            place.to_numpy(check_picture(place, f"negatives[{i}]", picture))
-            for i, (place, picture) in enumerate(zip(places, negatives, strict=True))
+            place.to_numpy(check_image(place, f"negatives[{i}]", image))
+            for i, (place, image) in enumerate(zip(places, negatives, strict=True))
         ]
     place = place_of(negatives, "negatives")
     return place.to_numpy(checks.tensor(place, "negatives", negatives, ("uint8",), "M", *patch_shape)[0])

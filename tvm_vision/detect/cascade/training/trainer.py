@@ -36,7 +36,7 @@ class Trainer:
     place: Place
     positives: np.ndarray
     negatives: np.ndarray | list[np.ndarray]
-    """Patches, or pictures to mine."""
+    """Patches, or images to mine."""
     settings: Settings
     memory: int
     checkpoint: Checkpoint | None

@@ -1,0 +1,1 @@
+"""Steps that the CPU and CUDA programs share."""

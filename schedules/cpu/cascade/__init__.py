@@ -1,0 +1,1 @@
+"""Viola-Jones cascades: detection, Haar features and decision stumps."""

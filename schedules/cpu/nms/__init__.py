@@ -1,0 +1,1 @@
+"""Non-maximum suppression: greedy, soft and per class."""

@@ -1,0 +1,1 @@
+"""What cascades and HOG share: integral images, grids of windows, and grouping."""

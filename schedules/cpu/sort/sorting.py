@@ -1,0 +1,179 @@
+"""Sorting on the CPU: a row to a thread, by insertion if it is short and by radix passes if not.
+
+Top-k first bounds the k-th key from the least keys of some groups, and sorts only the items within that bound. Both of
+those passes over the row are vectorised.
+"""
+
+from collections.abc import Callable
+
+from tvm import te, tirx
+
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, product, select
+from tvm_vision.ops.sort.keys import last_key
+from tvm_vision.ops.sort.sorting import Sort
+
+from ..schedule import CpuSchedule
+from ..workers import Workers
+
+_SHORT = 40
+_BITS = 8
+_DIGITS = 1 << _BITS
+_RUN = 32
+_QUICK_ITEMS = 1 << 18
+"""So many items are looked through in about the time that it takes to start a thread and wait for its end."""
+_COST_OF_SORTING = 16
+"""Of an item, beside that of looking at it."""
+
+
+class SortedList:
+    """One worker's list of keys and indices. It has two buffers, its sides, and a radix pass moves it to the other."""
+
+    def __init__(self, arrays: tuple[ir.Array, ir.Array], worker: Expr) -> None:
+        (self._keys, self._indices), self._worker = arrays, worker
+        self._side, self._count = ir.variable(0), ir.variable(0)
+
+    @staticmethod
+    def arrays(program: ir.Program, workers: Workers, length: Expr, key_type: str) -> tuple[ir.Array, ir.Array]:
+        shape = 2, workers.count, length
+        return program.array("list_keys", shape, key_type), program.array("list_indices", shape, "int32")
+
+    @property
+    def count(self) -> Expr:
+        return self._count.value
+
+    def key(self, i: Expr) -> Expr:
+        return self._keys[self._side.value, self._worker, i]
+
+    def index(self, i: Expr) -> Expr:
+        return self._indices[self._side.value, self._worker, i]
+
+    def append(self, key: Expr, index: Expr) -> None:
+        self._put(self._side.value, self.count, key, index)
+        self._count.value += 1
+
+    def take_leading(self, key_at: Callable[[Expr], Expr], length: Expr, top_k: Expr) -> None:
+        """Fills an empty list from a row, in order, and leaves out most items that are not among the first `top_k`."""
+        bound = self._bound(key_at, length, top_k)
+        for start in ir.loop(0, length, _RUN):
+            keys, least = ir.local("run", _RUN, self._keys.dtype), ir.variable(last_key(self._keys.dtype))
+            size = ir.let(tirx.min(length - start, _RUN))
+            for i in ir.loop(size):
+                keys[i] = key_at(start + i)
+                least.value = tirx.min(least.value, keys[i])
+            # A key that equals the bound loses to all that are listed already.
+            with ir.when(tirx.any(least.value < bound, tirx.all(least.value == bound, self.count < top_k))):
+                for i in ir.loop(size):
+                    self._put(self._side.value, self.count, keys[i], start + i)
+                    self._count.value += cast(keys[i] <= bound, "int32")
+
+    def sort(self, top_k: Expr | None = None) -> None:
+        """A stable sort. With `top_k`, only that many leading items are sure to be in order."""
+        if top_k is not None:
+            self._narrow(top_k)
+        with ir.cases() as case:
+            with case(self.count <= _SHORT):
+                self._insert_each()
+            with case():
+                for shift in ir.loop(0, bits_of(self._keys.dtype), _BITS):
+                    self._pass(shift)
+
+    def _put(self, side: Expr, i: Expr, key: Expr, index: Expr) -> None:
+        self._keys[side, self._worker, i], self._indices[side, self._worker, i] = key, index
+
+    def _bound(self, key_at: Callable[[Expr], Expr], length: Expr, top_k: Expr) -> Expr:
+        """A key that at least `top_k` items do not exceed.
+
+        The items are dealt out to over twice as many groups, and the bound is found among the groups' least keys.
+        """
+        key_type, spare = self._keys.dtype, (1 - self._side.value, self._worker)
+        bound = ir.variable(last_key(key_type))
+        with ir.when(top_k < length // 4 - _RUN // 2):
+            groups = ir.let((2 * top_k // _RUN + 1) * _RUN)
+            for group in ir.loop(groups):
+                self._keys[*spare, group] = bound.value
+            for start in ir.loop(0, length, groups):
+                for group in ir.loop(tirx.min(length - start, groups)):
+                    self._keys[*spare, group] = tirx.min(self._keys[*spare, group], key_at(start + group))
+            bound.value = 0
+            for place in ir.loop(bits_of(key_type)):
+                bit = cast(1, key_type) << cast(bits_of(key_type) - 1 - place, key_type)
+                trial, below = ir.let(bound.value | bit), ir.variable(0)
+                for group in ir.loop(groups):
+                    below.value += cast(self._keys[*spare, group] < trial, "int32")
+                bound.value = select(below.value < top_k, trial, bound.value)
+        return ir.let(bound.value)
+
+    def _insert_each(self) -> None:
+        for i in ir.loop(1, self.count):
+            key, index, hole = ir.let(self.key(i)), ir.let(self.index(i)), ir.variable(i)
+            with ir.repeat(hole.value > 0, self.key(tirx.max(hole.value - 1, 0)) > key):
+                self._put(self._side.value, hole.value, self.key(hole.value - 1), self.index(hole.value - 1))
+                hole.value -= 1
+            self._put(self._side.value, hole.value, key, index)
+
+    def _histogram(self, shift: Expr, counted: Callable[[Expr], Expr] = lambda _: True) -> ir.Array:
+        counts = ir.local("counts", _DIGITS, "int32")
+        for digit in ir.loop(_DIGITS):
+            counts[digit] = 0
+        for i in ir.loop(self.count):
+            counts[_digit(self.key(i), shift)] += cast(counted(self.key(i)), "int32")
+        return counts
+
+    def _pass(self, shift: Expr) -> None:
+        offsets = self._histogram(shift)
+        with ir.when(offsets[_digit(self.key(0), shift)] < self.count):
+            position = ir.variable(0)
+            for digit in ir.loop(_DIGITS):
+                size = ir.let(offsets[digit])
+                offsets[digit] = position.value
+                position.value += size
+            for i in ir.loop(self.count):
+                key = ir.let(self.key(i))
+                slot = ir.let(offsets[_digit(key, shift)])
+                offsets[_digit(key, shift)] = slot + 1
+                self._put(1 - self._side.value, slot, key, self.index(i))
+            self._side.value = 1 - self._side.value
+
+    def _narrow(self, top_k: Expr) -> None:
+        """Radix select: drops items that cannot be among the first `top_k`, for as long as that saves work."""
+        key_type = self._keys.dtype
+        floor, wanted, unknown = ir.variable(0, key_type), ir.variable(top_k), ir.variable(bits_of(key_type))
+        with ir.repeat(unknown.value > 0, self.count > _SHORT, self.count // 2 > top_k):
+            unknown.value -= _BITS
+            shift = cast(ir.let(unknown.value), key_type)
+            counts, digit = self._histogram(shift, lambda key: key >= floor.value), ir.variable(0)
+            with ir.repeat(counts[digit.value] < wanted.value):
+                wanted.value -= counts[digit.value]
+                digit.value += 1
+            floor.value |= cast(digit.value, key_type) << shift
+            count = ir.let(self.count)
+            self._count.value = 0
+            for i in ir.loop(count):
+                with ir.when(self.key(i) >> shift <= floor.value >> shift):
+                    self.append(self.key(i), self.index(i))
+
+
+def _digit(key: Expr, shift: Expr) -> Expr:
+    return cast(key >> cast(shift, dtype_of(key)), "int32") & (_DIGITS - 1)
+
+
+@CpuSchedule.program(Sort)
+def sort(request: Sort, schedule: CpuSchedule) -> list[te.Tensor]:
+    with ir.Program("sort") as program:
+        results = [program.array(f"sorted_{p.name}", request.result_shape, dtype_of(p)) for p in request.payloads]
+        effort = cast(request.length, "int64") + product(request.result_shape[request.axis], _COST_OF_SORTING)
+        workers = Workers(request.rows, product(request.rows, effort) < _QUICK_ITEMS)
+        arrays = SortedList.arrays(program, workers, request.length, dtype_of(request.keys))
+        for worker, row in workers:
+            items = SortedList(arrays, worker)
+            if request.top_k is None:
+                for i in ir.loop(request.length):
+                    items.append(request.keys[request.position(row, i)], i)
+            else:
+                items.take_leading(lambda i: request.keys[request.position(row, i)], request.length, request.top_k)
+            items.sort(request.top_k)
+            for rank in ir.loop(request.result_shape[request.axis]):
+                for result, payload in zip(results, request.payloads, strict=True):
+                    result[request.position(row, rank)] = payload[request.position(row, items.index(rank))]
+    return [result.tensor for result in results]

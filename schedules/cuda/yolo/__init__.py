@@ -1,0 +1,1 @@
+"""YOLO post-processing: the region layer, decoding, masks and poses."""

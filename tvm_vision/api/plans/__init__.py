@@ -1,1 +1,0 @@
-"""What the host works out for a detector from a picture's size: the levels of its pyramid, and their windows."""

@@ -1,0 +1,183 @@
+"""The parts of two-stage detectors that work box by box: pooling features, and pasting masks."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm_vision.runtime.place import Place
+from tvm_vision.runtime.places import place_of
+
+from .. import checks
+from ..boxes.arguments import list_of_boxes
+from ..call import runner
+from ..kinds import Array, Detached, Size
+from ..registry import operator
+
+_LIST_LENGTHS = (1, 4, 16, 64)
+"""A list of boxes is filled up to the next of these, so that few variants serve all lengths."""
+_MOST_LEVELS = 8
+_PLAIN_NUMBERS = frozenset((int, float))
+_MOST_SAMPLES = 1024
+_LEVEL_MARGIN = 1e-6
+"""Of a level, so that rounding cannot keep a box of exactly a level's size off it."""
+
+
+@operator
+def roi_align(
+    input: Detached,
+    boxes: Array | Sequence[Array],
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Array:
+    """Pools each box to a fixed grid of bins, as torchvision's `roi_align` does. A bin is a mean of bilinear samples.
+
+    Args:
+        input: Floats [B, C, H, W], read through their strides, so channels-last is not copied.
+        boxes: [K, 5] as the image's index and x1, y1, x2, y2. Or the corners alone: [B, K, 4], or a list of up to 64
+            arrays [K, 4], one for each image from the first on. One such array may stand for a list of one.
+        output_size: The (height, width) of the grid, or one number for both.
+        spatial_scale: What a box is multiplied by, to be in the cells of `input`.
+        sampling_ratio: The samples along each side of a bin, up to 1024. With 0 or less, it is the bin's size in
+            cells, rounded up.
+        aligned: Whether boxes move by half a cell, so that cell i covers i to i + 1. If not, a box is made at least
+            one cell wide and high.
+
+    Returns:
+        [K, C, height, width] in the type of `input`, where K counts the boxes of all images. It is 0 for a box that
+        is not finite, or whose index is not in the batch.
+    """
+    place = place_of(input, "input")
+    checks.detached("input", input)
+    input, dtype = checks.tensor(place, "input", input, checks.FLOATS)
+    given, options = _boxes(place, boxes)
+    scalars = checks.real("spatial_scale", spatial_scale), *_grid(output_size, sampling_ratio, aligned)
+    return runner(place, "roi_align", {"dtype": dtype, **options}).run((input, *given, *scalars))[0]
+
+
+@operator
+def multiscale_roi_align(
+    features: Sequence[Detached],
+    boxes: Array | Sequence[Array],
+    output_size: int | Sequence[int],
+    scales: Sequence[float],
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    *,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
+) -> Array:
+    """`roi_align` of each box on the level that suits its size, as torchvision's `MultiScaleRoIAlign` does.
+
+    A box's level is `floor(canonical_level + log2(sqrt(area) / canonical_scale))`, or the nearest that there is. The
+    first of `features` is level `-log2(scales[0])`.
+
+    Args:
+        features: Up to 8 arrays [B, C, H, W] of one type of float, from the finest to the coarsest.
+        boxes, output_size, sampling_ratio, aligned: As in `roi_align`.
+        scales: Each level's `spatial_scale`, such as 1/4, 1/8, 1/16 and 1/32. They may not skip a level.
+        canonical_scale: The side of the smallest square box on the canonical level.
+        canonical_level: That level.
+
+    Returns:
+        As `roi_align` does. Among several levels, a box whose area is negative has none, and gives 0.
+    """
+    if not isinstance(features, (list, tuple)):
+        raise TypeError(f"features: expected a list of arrays, got {type(features).__name__}")
+    if not 0 < (levels := len(features)) <= _MOST_LEVELS:
+        raise ValueError(f"features: expected a list of 1 to {_MOST_LEVELS} arrays, got {levels}")
+    place = place_of(features[0], "features[0]")
+    checks.detached("features", features)
+    maps, dtype = _of_one_type(place, "features", features, checks.FLOATS)
+    given, options = _boxes(place, boxes)
+    if not checks.is_host_value(scales) or len(scales) != levels:
+        raise ValueError(f"scales: expected a list of {levels} numbers, one for each of features, got {scales!r}")
+    rule = *scales, canonical_scale, canonical_level
+    is_plain = _PLAIN_NUMBERS.issuperset(map(type, rule))
+    scalars = *(_remembered_levels if is_plain else _levels)(*rule), *_grid(output_size, sampling_ratio, aligned)
+    options = {"dtype": dtype, **options, "levels": levels}
+    return runner(place, "multiscale_roi_align", options).run((*maps, *given, *scalars))[0]
+
+
+@operator
+def paste_masks(masks: Detached, boxes: Array, image_wh: Size, *, threshold: float | None = None) -> Array:
+    """Stretches each small mask over its box in an image of zeros, as torchvision's `paste_masks_in_image` does.
+
+    Args:
+        masks: Floats [K, M, M].
+        boxes: [K, 4] as x1, y1, x2, y2 in the image's pixels. One that is flipped or not finite covers nothing.
+        image_wh: The (width, height) of the image.
+        threshold: If it is given, the result says where a mask is `>` this. It may not be negative.
+
+    Returns:
+        [K, height, width]: bool with a threshold, and otherwise float32, or float64 if `masks` is.
+    """
+    place = place_of(masks, "masks")
+    checks.detached("masks", masks)
+    masks, dtype = checks.tensor(place, "masks", masks, checks.FLOATS)
+    boxes, box_dtype = list_of_boxes(place, "boxes", boxes, "xyxy")
+    cut = () if threshold is None else (checks.real("threshold", threshold, 0),)
+    options = {"dtype": dtype, "box_dtype": box_dtype, "has_threshold": bool(cut)}
+    return runner(place, "paste_masks", options).run((masks, boxes, *checks.size_pair("image_wh", image_wh), *cut))[0]
+
+
+def _of_one_type(place: Place, name: str, arrays: Sequence[Array], dtypes: Sequence[str]) -> tuple[list[Array], str]:
+    given = []
+    for label, array in zip(_labels(name), arrays, strict=False):
+        array, dtype = checks.tensor(place, label, array, dtypes)
+        given.append(array)
+        dtypes = (dtype,)
+    return given, dtype
+
+
+@functools.cache
+def _labels(name: str) -> list[str]:
+    return [f"{name}[{i}]" for i in range(_LIST_LENGTHS[-1])]
+
+
+def _boxes(place: Place, boxes: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A module's arguments for boxes in any of their forms, and its options."""
+    if not (isinstance(boxes, (list, tuple)) and boxes and hasattr(boxes[0], "shape")):
+        boxes, dtype = checks.tensor(place, "boxes", boxes, checks.NUMBERS)
+        shape = boxes.shape
+        if len(shape) == 2 and type(shape[1]) is int and shape[1] == 4:
+            return (boxes, 1), {"box_dtype": dtype, "lists": 1, "padded": False}
+        boxes = place.reshape(boxes, (0, 5)) if shape == (0,) else boxes
+        return (boxes,), {"box_dtype": dtype, "lists": 0, "padded": len(shape) == 3}
+    if (count := len(boxes)) > _LIST_LENGTHS[-1]:
+        raise ValueError(f"boxes: expected a list of at most {_LIST_LENGTHS[-1]} arrays, or one [K, 5], got {count}")
+    (given, dtype), length = (
+        _of_one_type(place, "boxes", boxes, checks.NUMBERS),
+        next(n for n in _LIST_LENGTHS if n >= count),
+    )
+    return (*given, *given[:1] * (length - count), count), {"box_dtype": dtype, "lists": length, "padded": False}
+
+
+def _grid(size: Any, sampling_ratio: Any, aligned: Any) -> tuple[int, int, int, bool]:
+    sides = size if checks.is_host_value(size) else (size, size)
+    if len(sides) != 2:
+        raise TypeError(f"output_size: expected (height, width) or one number, got {size!r}")
+    height, width = checks.integer("output_size", sides[0], 1), checks.integer("output_size", sides[1], 1)
+    ratio = checks.integer("sampling_ratio", sampling_ratio, -_MOST_SAMPLES, _MOST_SAMPLES)
+    return height, width, ratio, checks.flag("aligned", aligned)
+
+
+def _levels(*rule: Any) -> tuple[Any, ...]:
+    """A module's scales, `second_area` and `last_level`, from the scales and the canonical scale and level."""
+    scales = [checks.real("scales", scale) for scale in rule[:-2]]
+    side, level = checks.real("canonical_scale", rule[-2]), checks.integer("canonical_level", rule[-1], -64, 64)
+    if not all(2.0**64 > finer >= coarser > 2.0**-64 for finer, coarser in itertools.pairwise((scales[0], *scales))):
+        raise ValueError(f"scales: expected positive numbers from the largest to the smallest, got {scales}")
+    if not (checks.is_traced(side) or 0 < side < 2.0**64):
+        raise ValueError(f"canonical_scale: expected a positive number, got {side}")
+    first, last = int(-math.log2(scales[0])), int(-math.log2(scales[-1]))
+    if last - first >= len(scales):
+        raise ValueError(f"scales: expected one for each level from {first} to {last}, got {scales}")
+    side *= 2.0 ** (first + 1 - level - _LEVEL_MARGIN)
+    return *scales, side * side, last - first
+
+
+_remembered_levels = functools.lru_cache(maxsize=64, typed=True)(_levels)

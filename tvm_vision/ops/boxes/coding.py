@@ -1,0 +1,92 @@
+"""From an anchor and a network's four numbers to a box, as torchvision's box coders do it."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+from tvm import te, tirx
+
+from tvm_vision.language import ir
+from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
+from tvm_vision.language.expr import Expr, cast, clamp, compute_type, dtype_of, select
+from tvm_vision.language.tabulate import Fields, Tabulate
+
+from ..images.placement import declare_image_sizes
+from .boxes import Box
+
+_MOST_GROWTH = math.log(1000 / 16)
+"""The logarithm of how many times larger than its anchor a box may be."""
+
+
+@attrs.frozen(eq=False)
+class BoxCoder:
+    """The run-time arguments of decoding. Its methods are for use in a program."""
+
+    weights: Sequence[Expr]
+    image_sizes: te.Tensor | None
+    """[1 or B, 2]. With None, boxes are not clipped."""
+    coding: str = "deltas"
+
+    @classmethod
+    def declare(
+        cls, inputs: Inputs, batch: Expr, dtype: str, size_dtype: str | None, coding: str = "deltas", clip: bool = True
+    ) -> "BoxCoder":
+        weights = [inputs.scalar(f"weight_{name}", dtype) for name in "xywh"]
+        return cls(weights, declare_image_sizes(inputs, batch, size_dtype) if clip else None, coding)
+
+    def decode(self, b: Expr, anchor: Sequence[Expr], numbers: Sequence[Expr]) -> Box:
+        """A box of image b."""
+        dtype = dtype_of(self.weights[0])
+        corners = Box(*(ir.let(cast(corner, dtype)) for corner in anchor))
+        steps = [ir.let(cast(number, dtype) / weight) for number, weight in zip(numbers, self.weights, strict=True)]
+        box = Box(*map(ir.let, (_from_deltas if self.coding == "deltas" else _from_distances)(corners, *steps)))
+        if self.image_sizes is None:
+            return box
+        row = tirx.min(b, self.image_sizes.shape[0] - 1)
+        size = [ir.let(cast(self.image_sizes[row, axis], dtype)) for axis in range(2)]
+        return Box(*(ir.let(clamp(corner, 0, most)) for corner, most in zip(box, size * 2, strict=True)))
+
+
+def is_at_least(box: Box, side: Expr) -> Expr:
+    return tirx.all(box.x2 - box.x1 >= side, box.y2 - box.y1 >= side)
+
+
+@register
+def decode_boxes(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    dtype: str = "float32",
+    anchor_dtype: str = "float32",
+    clip: bool = False,
+    size_dtype: str | None = "int32",
+) -> Results:
+    """Any shape is reshaped to three leading axes. The anchors are repeated along those where they have one entry."""
+    deltas = inputs.tensor("deltas", ["batch", "rows", "columns", 4], dtype)
+    anchors = inputs.tensor("anchors", ["anchor_batch", "anchor_rows", "anchor_columns", 4], anchor_dtype)
+    *shape, _ = deltas.shape
+    *anchor_shape, _ = anchors.shape
+    for size, own in zip(shape, anchor_shape, strict=True):
+        inputs.require(tirx.any(own == 1, own == size), "anchors: expected 1 or {} along an axis, got {}", size, own)
+    coder = BoxCoder.declare(inputs, shape[0], compute_type(dtype, anchor_dtype), size_dtype, clip=clip)
+
+    def decode(_: Let, *index: Expr) -> Fields:
+        anchor = Box.at(anchors, *(tirx.min(i, size - 1) for i, size in zip(index, anchor_shape, strict=True)))
+        return {"boxes": coder.decode(index[0], anchor, Box.at(deltas, *index))}
+
+    return schedule(Tabulate(shape, decode))
+
+
+def _from_deltas(anchor: Box, dx: Expr, dy: Expr, dw: Expr, dh: Expr) -> Box:
+    """The centre moves in units of the anchor's size, and the size is scaled by an exponential."""
+    width, height, most = anchor.x2 - anchor.x1, anchor.y2 - anchor.y1, cast(_MOST_GROWTH, dtype_of(dw))
+    centre = dx * width + (anchor.x1 + width * 0.5), dy * height + (anchor.y1 + height * 0.5)
+    size = (tirx.exp(select(growth > most, most, growth)) * side for growth, side in ((dw, width), (dh, height)))
+    return Box.around(*map(ir.let, (*centre, *size)))
+
+
+def _from_distances(anchor: Box, left: Expr, top: Expr, right: Expr, bottom: Expr) -> Box:
+    """Each side lies at a distance from the anchor's centre, in units of the anchor's size."""
+    width, height = anchor.x2 - anchor.x1, anchor.y2 - anchor.y1
+    x, y = (anchor.x1 + anchor.x2) * 0.5, (anchor.y1 + anchor.y2) * 0.5
+    return Box(x - left * width, y - top * height, x + right * width, y + bottom * height)

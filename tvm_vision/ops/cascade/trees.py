@@ -1,0 +1,196 @@
+"""Evaluating a cascade's decision trees on a few windows at a time, from integral images.
+
+An entry is the value in a cell of an integral image. A target numbers the cells as suits it, from a window's origin.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+import attrs
+from tvm import te, tirx
+
+from tvm_vision.language import ir
+from tvm_vision.language.expr import Expr, cast, select
+
+RECTANGLES = 3
+CODE_WORDS = 8
+_NOWHERE = 2**31 - 1
+_AROUND = (1, 0), (2, 0), (2, 1), (2, 2), (1, 2), (0, 2), (0, 1), (0, 0)
+"""The (row, column) of the block that gives each bit of a local binary pattern, from the lowest."""
+
+CellOf = Callable[[Expr, Expr, Expr], Expr]
+"""`cell_of(tilted, x, y)` numbers a point of a window: in the tilted table if `tilted` is 1, else in the upright."""
+
+
+class Node(NamedTuple):
+    """A node, read once for any number of windows."""
+
+    number: Expr
+    cells: Sequence[Expr]
+    terms: Sequence[Expr]
+    """The float32 numbers of its test."""
+    leaves: Sequence[Expr]
+    is_stump: Expr
+
+
+class Windows(NamedTuple):
+    """Windows that go through the same trees together, each in a slot."""
+
+    slots: int
+    each: Callable[[], Iterator[Expr]]
+    """A loop over the slots in use. Its body may hold only stores, so that it can become vector instructions."""
+    entry: Callable[[Expr, Expr], Expr]
+    """`entry(slot, cell)`"""
+    normaliser: Callable[[Expr], Expr]
+    """What a slot's Haar features are multiplied by, to make up for contrast."""
+
+
+@attrs.frozen(eq=False)
+class Nodes(ABC):
+    """The tables of a cascade's N nodes. Tree i starts at node i, and a child comes after its parent."""
+
+    rectangles: te.Tensor
+    """[rectangles, N]: x, y, w and h in one byte each, from the lowest."""
+    children: te.Tensor
+    """[2, N]: the next node on the left and on the right, or 0 where that side ends in a leaf."""
+    leaves: te.Tensor
+    """[2, N]: the left and the right leaf's value, or 0 where that side goes on."""
+
+    cell_count: ClassVar[int]
+    term_count: ClassVar[int]
+
+    @property
+    def count(self) -> Expr:
+        return self.leaves.shape[1]
+
+    def node(self, number: Expr, cells: Sequence[Expr]) -> Node:
+        is_stump = (self.children[0, number] | self.children[1, number]) == 0
+        return Node(number, cells, self.terms(number), [self.leaves[side, number] for side in (0, 1)], is_stump)
+
+    @abstractmethod
+    def cells(self, number: Expr, cell_of: CellOf) -> list[Expr]:
+        """The cells that a node reads."""
+
+    @abstractmethod
+    def terms(self, number: Expr) -> list[Expr]: ...
+
+    @abstractmethod
+    def goes_left(self, node: Node, windows: Windows) -> Callable[[Expr], Expr]:
+        """Tries a node on the windows, and returns the outcome as a function of the slot."""
+
+    def add_leaves(self, tree: Expr, node_at: Callable[[Expr], Node], windows: Windows, totals: ir.Array) -> None:
+        """Adds the leaf that each window reaches in one tree to its slot of the float64 `totals`."""
+        node = node_at(tree)
+        with ir.cases() as case:
+            with case(node.is_stump):
+                goes_left, leaves = self.goes_left(node, windows), list(map(ir.let, node.leaves))
+                for i in windows.each():
+                    totals[i] += cast(select(goes_left(i), *leaves), "float64")
+            with case():
+                self._descend(tree, node_at, windows, totals)
+
+    def _descend(self, tree: Expr, node_at: Callable[[Expr], Node], windows: Windows, totals: ir.Array) -> None:
+        """Each node that some window reaches is tried on all, in the order of their numbers."""
+        number, places = ir.variable(tree), ir.local("places", windows.slots, "int32")
+        for i in range(windows.slots):
+            places[i] = _NOWHERE
+        for i in windows.each():
+            places[i] = number.value
+        with ir.repeat(number.value != _NOWHERE):
+            node = node_at(ir.let(number.value))
+            goes_left, leaves = self.goes_left(node, windows), list(map(ir.let, node.leaves))
+            children = [ir.let(self.children[side, node.number]) for side in (0, 1)]
+            children = [ir.let(select(child > node.number, child, _NOWHERE)) for child in children]
+            for i in windows.each():
+                is_here = places[i] == node.number
+                totals[i] += cast(select(is_here, select(goes_left(i), *leaves), 0), "float64")
+                places[i] = select(is_here, select(goes_left(i), *children), places[i])
+            number.value = _NOWHERE
+            for i in range(windows.slots):
+                number.value = tirx.min(number.value, places[i])
+
+    def _rectangle(self, i: int, number: Expr) -> list[Expr]:
+        packed = ir.let(self.rectangles[i, number])
+        return [packed >> shift & 255 for shift in (0, 8, 16, 24)]
+
+
+@attrs.frozen(eq=False)
+class HaarNodes(Nodes):
+    """A window goes left if the weighted sum over two or three rectangles, normalised, is below a threshold."""
+
+    weights: te.Tensor
+    """[RECTANGLES, N]"""
+    tilted: te.Tensor | None
+    """1 where the rectangles are turned by 45 degrees. None if no node has such rectangles."""
+    thresholds: te.Tensor
+
+    cell_count: ClassVar = 4 * RECTANGLES
+    term_count: ClassVar = RECTANGLES + 1
+
+    def cells(self, number: Expr, cell_of: CellOf) -> list[Expr]:
+        tilted, cells = 0 if self.tilted is None else ir.let(self.tilted[number]), []
+        for i in range(RECTANGLES):
+            x, y, w, h = self._rectangle(i, number)
+            for across, down in ((0, 0), (w, 0), (0, h), (w, h)):
+                cells.append(ir.let(cell_of(tilted, x + across - tilted * down, y + down + tilted * across)))
+        return cells
+
+    def terms(self, number: Expr) -> list[Expr]:
+        return [*(self.weights[i, number] for i in range(RECTANGLES)), self.thresholds[number]]
+
+    def goes_left(self, node: Node, windows: Windows) -> Callable[[Expr], Expr]:
+        (*weights, threshold), features = map(ir.let, node.terms), ir.local("features", windows.slots, "float32")
+
+        def part(rectangle: int, i: Expr) -> Expr:
+            entries = [windows.entry(i, cell) for cell in node.cells[4 * rectangle : 4 * rectangle + 4]]
+            return weights[rectangle] * cast(cast(area_sum(entries), "int32"), "float32")
+
+        for i in windows.each():
+            features[i] = part(0, i) + part(1, i)
+        with ir.when(weights[2] != 0):
+            for i in windows.each():
+                features[i] += part(2, i)
+        return lambda i: features[i] * windows.normaliser(i) < threshold
+
+
+@attrs.frozen(eq=False)
+class LbpNodes(Nodes):
+    """A node's one rectangle is the first of 3 x 3 blocks. Those around the middle one give a code of 8 bits.
+
+    A bit is 1 if its block's sum is at least the middle one's. A window goes left if its code is in the node's set.
+    """
+
+    codes: te.Tensor
+    """[N, CODE_WORDS]: a bit for each code."""
+
+    cell_count: ClassVar = 16
+    term_count: ClassVar = 0
+
+    def cells(self, number: Expr, cell_of: CellOf) -> list[Expr]:
+        x, y, w, h = self._rectangle(0, number)
+        return [ir.let(cell_of(0, x + column * w, y + row * h)) for row in range(4) for column in range(4)]
+
+    def terms(self, number: Expr) -> list[Expr]:
+        return []
+
+    def goes_left(self, node: Node, windows: Windows) -> Callable[[Expr], Expr]:
+        entries = ir.local("entries", (self.cell_count, windows.slots), "int32")
+        middles, codes, bits = (ir.local(name, windows.slots, "int32") for name in ("middles", "codes", "bits"))
+
+        def block_sum(row: int, column: int, i: Expr) -> Expr:
+            return cast(area_sum([entries[4 * row + column + k, i] for k in (0, 1, 4, 5)]), "int32")
+
+        for i in windows.each():
+            for k, cell in enumerate(node.cells):
+                entries[k, i] = windows.entry(i, cell)
+            middles[i], zero = block_sum(1, 1, i), cast(0, "int32")
+            codes[i] = sum(select(block_sum(*at, i) >= middles[i], 1 << k, zero) for k, at in enumerate(_AROUND))
+            bits[i] = self.codes[node.number, codes[i] >> 5] >> (codes[i] & 31) & 1
+        return lambda i: bits[i] != 0
+
+
+def area_sum(entries: Sequence[Expr]) -> Expr:
+    """uint32, from the entries at four corners. It is right even where the table has wrapped."""
+    first, across, down, last = (cast(entry, "uint32") for entry in entries)
+    return first - across - down + last

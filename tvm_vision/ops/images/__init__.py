@@ -1,0 +1,1 @@
+"""Image preprocessing: letterboxing, resizing and pyramids."""

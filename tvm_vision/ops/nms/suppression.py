@@ -1,0 +1,181 @@
+"""The NMS operators, and the last steps that every detector shares."""
+
+import attrs
+from tvm import te, tirx
+
+from tvm_vision.language.definition import Inputs, Results, Schedule, register
+from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, select
+from tvm_vision.options import box_columns
+
+from ..boxes.boxes import Overlap, corners
+from .detections import MergeClasses
+from .greedy import Suppress, SuppressClasses, Survivors
+from .labels import BestClass, declare_classes, no_score, only_wanted
+
+
+@attrs.frozen(eq=False)
+class Selection:
+    """The run-time arguments shared by every operator that returns `Detections`."""
+
+    overlap: Overlap
+    score_threshold: Expr | None
+    max_per_class: Expr
+    max_output: Expr
+    classes: te.Tensor | None = None
+    """Those to keep."""
+
+    @classmethod
+    def declare(
+        cls, inputs: Inputs, dtype: str, offset: int = 0, box_format: str = "xyxy", class_dtype: str | None = None
+    ) -> "Selection":
+        overlap = Overlap.of(box_format, inputs.scalar("iou_threshold", dtype), offset)
+        threshold = inputs.scalar("score_threshold", dtype)
+        limits = inputs.count("max_per_class"), inputs.count("max_output")
+        return cls(overlap, threshold, *limits, declare_classes(inputs, class_dtype))
+
+    def request(
+        self, boxes: te.Tensor, scores: te.Tensor, ceiling: te.Tensor | None = None, classes_last: bool = False
+    ) -> SuppressClasses:
+        limit = tirx.min(tirx.min(self.max_per_class, self.max_output), boxes.shape[1])
+        return SuppressClasses(boxes, scores, self.score_threshold, self.overlap, limit, ceiling, classes_last)
+
+
+def detect(
+    schedule: Schedule,
+    selection: Selection,
+    boxes: te.Tensor,
+    scores: te.Tensor,
+    class_agnostic: bool = False,
+    multi_label: bool = True,
+    *,
+    ceiling: te.Tensor | None = None,
+    reported: te.Tensor | None = None,
+    classes_last: bool = False,
+) -> Results:
+    """Detections from scores[B, N, C], and boxes[B, N, 4 or 5] or a box for each class, [B, N, C, 4 or 5].
+
+    `reported` stands in for the boxes in the result.
+    """
+    labels = None
+    if class_agnostic or not multi_label:
+        classes_last = False
+        best, chosen = schedule(BestClass(scores, selection.score_threshold, ceiling, selection.classes))
+        if class_agnostic:
+            scores, labels, ceiling = te.compute((*best.shape, 1), lambda b, n, _: best[b, n], "best"), chosen, None
+            boxes = boxes if boxes.ndim == 3 else _of_class(boxes, chosen)
+        else:
+            scores, ceiling = in_one_class(best, chosen, scores.shape[2]), best
+    elif selection.classes is not None:
+        scores = only_wanted(scores, selection.classes)
+    if boxes.ndim == 3:
+        survivors = schedule(selection.request(boxes, scores, ceiling, classes_last))
+    else:
+        survivors = suppress_own_boxes(schedule, selection, boxes, scores)
+    reported = boxes if reported is None else reported
+    return schedule(MergeClasses(survivors, reported, scores, selection.max_output, labels))
+
+
+def suppress_own_boxes(schedule: Schedule, selection: Selection, boxes: te.Tensor, scores: te.Tensor) -> Survivors:
+    """For boxes[B, N, C, 4 or 5]. Each class of each image is suppressed as an image that has one class."""
+    batch, n, classes, columns = boxes.shape
+    lists = batch * classes
+    own_boxes = te.compute((lists, n, columns), lambda j, i, k: boxes[j // classes, i, j % classes, k], "list_boxes")
+    own_scores = te.compute((lists, n, 1), lambda j, i, _: scores[j // classes, i, j % classes], "list_scores")
+
+    def by_class(x: te.Tensor) -> te.Tensor:
+        shape = batch, classes, *list(x.shape)[2:]
+        return te.compute(shape, lambda *index: x[index[0] * classes + index[1], 0, *index[2:]], f"class_{x.name}")
+
+    return Survivors(*map(by_class, schedule(selection.request(own_boxes, own_scores))))
+
+
+@register
+def nms(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    box_dtype: str = "float32",
+    score_dtype: str = "float32",
+    box_format: str = "xyxy",
+    offset: int = 0,
+) -> Results:
+    return _suppress_list(inputs, schedule, box_dtype, score_dtype, None, box_format, offset)
+
+
+@register
+def batched_nms(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    box_dtype: str = "float32",
+    score_dtype: str = "float32",
+    idx_dtype: str = "int64",
+    box_format: str = "xyxy",
+    offset: int = 0,
+) -> Results:
+    return _suppress_list(inputs, schedule, box_dtype, score_dtype, idx_dtype, box_format, offset)
+
+
+@register
+def multiclass_nms(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    box_dtype: str = "float32",
+    score_dtype: str = "float32",
+    class_agnostic: bool = False,
+    multi_label: bool = True,
+    box_format: str = "xyxy",
+    offset: int = 0,
+    box_per_class: bool = False,
+) -> Results:
+    dtype = compute_type(box_dtype, score_dtype)
+    shape = ["batch", "n", "classes"] if box_per_class else ["batch", "n"]
+    boxes = inputs.tensor("boxes", [*shape, box_columns(box_format)], box_dtype, "strided")
+    given = inputs.tensor("scores", ["batch", "n", "classes"], score_dtype, "strided")
+    selection = Selection.declare(inputs, dtype, offset, box_format)
+    scores = te.compute(given.shape, lambda b, n, c: cast(given[b, n, c], dtype), "wide_scores")
+    boxes = corners(boxes, box_format, dtype)
+    return detect(schedule, selection, boxes, scores, class_agnostic, multi_label, classes_last=True)
+
+
+def _suppress_list(
+    inputs: Inputs,
+    schedule: Schedule,
+    box_dtype: str,
+    score_dtype: str,
+    idx_dtype: str | None,
+    box_format: str,
+    offset: int,
+) -> Results:
+    dtype = compute_type(box_dtype, score_dtype)
+    boxes = corners(inputs.tensor("boxes", ["n", box_columns(box_format)], box_dtype, "strided"), box_format, dtype)
+    scores = _one_image(inputs.tensor("scores", ["n"], score_dtype, "strided"), dtype)
+    groups = None
+    if idx_dtype:
+        groups = _one_image(inputs.tensor("idxs", ["n"], idx_dtype, "strided"), group_type(idx_dtype))
+    overlap = Overlap.of(box_format, inputs.scalar("iou_threshold", dtype), offset)
+    threshold = inputs.scalar("score_threshold", dtype)
+    limit = inputs.count("max_output", at_most=boxes.shape[0])
+    indices, count = schedule(Suppress(_one_image(boxes, dtype), scores, threshold, overlap, limit, groups))
+    return {"indices": indices, "count": count}
+
+
+def group_type(dtype: str) -> str:
+    """Labels may be floats, as they are when they come from a column of a detection table."""
+    return compute_type(dtype) if "float" in dtype else "uint8" if dtype == "bool" else dtype
+
+
+def _one_image(x: te.Tensor, dtype: str) -> te.Tensor:
+    return te.compute([1, *x.shape], lambda *index: cast(x[index[1:]], dtype), f"{x.name}_batch")
+
+
+def _of_class(boxes: te.Tensor, labels: te.Tensor) -> te.Tensor:
+    """[B, N, 4 or 5]: of each row's boxes, that of its label."""
+    return te.compute((*labels.shape, boxes.shape[3]), lambda b, n, k: boxes[b, n, labels[b, n], k], "best_boxes")
+
+
+def in_one_class(best: te.Tensor, labels: te.Tensor, classes: Expr) -> te.Tensor:
+    """[B, N, C]: each box's score under its label, and NaN in the other classes."""
+    nothing = no_score(dtype_of(best))
+    return te.compute((*best.shape, classes), lambda b, n, c: select(labels[b, n] == c, best[b, n], nothing), "own")

@@ -1,0 +1,251 @@
+"""From the raw outputs of two-stage and dense detectors to proposals and detections, as torchvision computes them.
+
+Scores are selected first, and only the chosen boxes are decoded. Where a score is the sigmoid of a logit, the logit
+stands in for it until the end: it has the same order, and the same bits on every target.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+from tvm import te, tirx
+
+from tvm_vision.language import ir
+from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
+from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, pick, select
+from tvm_vision.language.tabulate import Tabulate
+
+from ..boxes.boxes import Box, Overlap
+from ..boxes.coding import BoxCoder, is_at_least
+from ..nms.detections import MergeClasses
+from ..nms.labels import no_score
+from ..nms.suppression import Selection, detect, in_one_class, suppress_own_boxes
+from ..sort.keys import passes
+from ..sort.level_topk import LevelTopK
+from .softmax import TabulateSoftmax
+
+
+class _Candidate(NamedTuple):
+    box: Box
+    score: Expr
+    takes_part: Expr
+    group: Expr
+    """Boxes suppress only within their group."""
+
+
+@register
+def fpn_proposal(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    levels: int = 5,
+    dtype: str = "float32",
+    anchor_dtype: str = "float32",
+    size_dtype: str | None = "int32",
+) -> Results:
+    wide, logits, deltas = compute_type(dtype), [], []
+    for i in range(levels):
+        shape = ["batch", "per_cell", f"height{i}", f"width{i}"]
+        logits.append(inputs.tensor(f"logits{i}", shape, dtype, label=f"logits[{i}]"))
+        batch, per_cell, *grid = logits[i].shape
+        deltas.append(inputs.tensor(f"deltas{i}", [batch, 4 * per_cell, *grid], dtype, label=f"deltas[{i}]"))
+    cells = [x.shape[2] * x.shape[3] for x in logits]
+    anchors = inputs.tensor("anchors", [per_cell * sum(cells), 4], anchor_dtype)
+    coder = BoxCoder.declare(inputs, batch, wide, size_dtype)
+    overlap, threshold = Overlap(inputs.scalar("iou_threshold", wide)), inputs.scalar("score_threshold", wide)
+    min_size, top_k, rows = inputs.scalar("min_size", wide), inputs.count("top_k"), inputs.count("max_output")
+
+    def logit_at(b: Expr, level: Expr, position: Expr) -> Expr:
+        # The heads are compact, so a position may run past the end of the last axis.
+        return cast(pick(level, [x[b, 0, 0, position] for x in logits]), wide)
+
+    def candidate(b: Expr, level: Expr, position: Expr) -> _Candidate:
+        area, first = ir.let(pick(level, cells)), ir.let(pick(level, _starts(cells)))
+        a, cell, logit = ir.let(position // area), ir.let(position % area), ir.let(logit_at(b, level, position))
+        numbers = [pick(level, [x[b, 4 * a + k, 0, cell] for x in deltas]) for k in range(4)]
+        box = coder.decode(b, Box.at(anchors, (first + cell) * per_cell + a), numbers)
+        return _Candidate(box, logit, tirx.all(is_at_least(box, min_size), tirx.sigmoid(logit) >= threshold), level)
+
+    chosen = schedule(LevelTopK(batch, [per_cell * area for area in cells], logit_at, wide, top_k))
+    found = _suppress_chosen(schedule, Selection(overlap, threshold, top_k, rows), chosen, candidate, levels)
+
+    def propose(let: Let, row: Expr) -> dict[str, Expr]:
+        b = let(row // rows)
+        count = let(found["count"][b])
+        at = b, let(row % rows % tirx.max(count, 1))
+        score = select(count > 0, tirx.sigmoid(found["scores"][at]), 0)
+        return {"rois": (cast(b, wide), *Box.at(found["boxes"], *at)), "scores": score}
+
+    return schedule(Tabulate((batch * rows,), propose)) | {"count": found["count"]}
+
+
+@register
+def rcnn_detect(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    dtype: str = "float32",
+    box_dtype: str = "float32",
+    has_count: bool = True,
+    count_dtype: str = "int32",
+    size_dtype: str | None = "int32",
+) -> Results:
+    wide = compute_type(dtype)
+    logits = inputs.tensor("logits", ["rows", "classes"], dtype)
+    rows, classes = logits.shape
+    deltas = inputs.tensor("deltas", [rows, 4 * classes], dtype)
+    proposals = inputs.tensor("proposals", ["batch", "n", 4], box_dtype, "strided")
+    batch, n, _ = proposals.shape
+    inputs.require(rows == batch * n, "logits: expected a row for each of {} x {} proposals, got {}", batch, n, rows)
+    counts = inputs.tensor("proposal_count", [batch], count_dtype, "constant", label="count") if has_count else None
+    coder, selection = BoxCoder.declare(inputs, batch, wide, size_dtype), Selection.declare(inputs, wide)
+    min_size = inputs.scalar("min_size", wide)
+    by_image = te.compute((batch, n, classes), lambda b, i, c: logits[b * n + i, c], "logits_by_image")
+
+    def candidate(b: Expr, i: Expr, c: Expr, probability: Expr) -> dict[str, Expr]:
+        score, corners = ir.variable(no_score(wide)), [ir.variable(0, wide) for _ in Box._fields]
+        is_proposal = True if counts is None else cast(i, "int64") < cast(counts[b], "int64")
+        with ir.when(c > 0, passes(probability, selection.score_threshold), is_proposal):
+            box = coder.decode(b, Box.at(proposals, b, i), [deltas[b * n + i, 4 * c + k] for k in range(4)])
+            score.value = select(is_at_least(box, min_size), probability, score.value)
+            for corner, value in zip(corners, box, strict=True):
+                corner.value = value
+        return {"class_boxes": tuple(corner.value for corner in corners), "class_scores": score.value}
+
+    return detect(schedule, selection, *schedule(TabulateSoftmax(by_image, wide, candidate)).values())
+
+
+@register
+def dense_detect(
+    inputs: Inputs,
+    schedule: Schedule,
+    *,
+    levels: int = 5,
+    activation: str = "sigmoid",
+    coding: str = "deltas",
+    has_centerness: bool = False,
+    dtype: str = "float32",
+    anchor_dtype: str = "float32",
+    size_dtype: str | None = "int32",
+) -> Results:
+    wide = compute_type(dtype)
+    logits = inputs.tensor("logits", ["batch", "n", "classes"], dtype)
+    batch, n, _ = logits.shape
+    deltas, anchors = inputs.tensor("deltas", [batch, n, 4], dtype), inputs.tensor("anchors", [n, 4], anchor_dtype)
+    centerness = inputs.tensor("centerness", [batch, n, 1], dtype) if has_centerness else None
+    coder, selection = BoxCoder.declare(inputs, batch, wide, size_dtype, coding), Selection.declare(inputs, wide)
+    head = _DenseHead(logits, deltas, anchors, coder, selection, inputs.count("top_k"))
+    if activation == "softmax":
+        return head.best_of_classes(schedule)
+    if levels == 1:
+        return head.level_topk(schedule, [n], centerness)
+    sizes = [inputs.count(f"level_size{i}") for i in range(levels)]
+    inputs.require(sum(sizes) == n, "level_sizes: expected a sum of {} anchors, got {}", n, sum(sizes))
+    return head.level_topk(schedule, sizes, centerness)
+
+
+@attrs.frozen(eq=False)
+class _DenseHead:
+    logits: te.Tensor
+    deltas: te.Tensor
+    anchors: te.Tensor
+    coder: BoxCoder
+    selection: Selection
+    top_k: Expr
+
+    def level_topk(self, schedule: Schedule, sizes: list[Expr], centerness: te.Tensor | None) -> Results:
+        """RetinaNet and FCOS: each level offers its best pairs of an anchor and a class."""
+        (batch, _, classes), threshold = self.logits.shape, self.selection.score_threshold
+        wide, starts = dtype_of(threshold), _starts(sizes)
+        as_score = tirx.sigmoid if centerness is None else lambda score: score
+
+        def anchor_at(level: Expr, position: Expr) -> Expr:
+            return pick(level, starts) + position // classes
+
+        def merit_at(b: Expr, level: Expr, position: Expr) -> Expr:
+            logit = ir.let(cast(self.logits[b, pick(level, starts), position], wide))
+            if centerness is None:
+                return logit
+            # A score is less than exp(logit / 2), which rules out nearly all of them.
+            is_low = logit < tirx.log(threshold) * 2 - 0.01
+            centred = tirx.sigmoid(cast(centerness[b, anchor_at(level, position), 0], wide))
+            return tirx.if_then_else(is_low, no_score(wide), tirx.sqrt(tirx.sigmoid(logit) * centred))
+
+        def candidate(b: Expr, level: Expr, position: Expr) -> _Candidate:
+            box, merit = self._box(b, ir.let(anchor_at(level, position))), ir.let(merit_at(b, level, position))
+            return _Candidate(box, merit, passes(ir.let(as_score(merit)), threshold), position % classes)
+
+        chosen = schedule(LevelTopK(batch, [size * classes for size in sizes], merit_at, wide, self.top_k))
+        found, k = _suppress_chosen(schedule, self.selection, chosen, candidate, classes), chosen.shape[2]
+
+        def report(let: Let, b: Expr, row: Expr) -> dict[str, Expr]:
+            slot, score, anchor = let(found["indices"][b, row]), ir.variable(0, wide), ir.variable(-1)
+            with ir.when(slot >= 0):
+                score.value = as_score(found["scores"][b, row])
+                anchor.value = anchor_at(slot // k, chosen[b, slot // k, slot % k])
+            return {"scores": score.value, "indices": anchor.value}
+
+        return found | schedule(Tabulate(found["scores"].shape, report))
+
+    def best_of_classes(self, schedule: Schedule) -> Results:
+        """SSD: each class but the background offers its best anchors."""
+        (batch, n, classes), threshold = self.logits.shape, self.selection.score_threshold
+        wide = dtype_of(threshold)
+
+        def candidate(b: Expr, i: Expr, c: Expr, score: Expr) -> dict[str, Expr]:
+            return {"class_scores": select(tirx.all(c > 0, passes(score, threshold)), score, no_score(wide))}
+
+        (scores,) = schedule(TabulateSoftmax(self.logits, wide, candidate)).values()
+        (boxes,) = schedule(Tabulate((batch, n), lambda _, b, i: {"decoded": self._box(b, i)})).values()
+
+        def score_at(row: Expr, _: Expr, i: Expr) -> Expr:
+            return scores[row // classes, i, row % classes]
+
+        chosen = schedule(LevelTopK(batch * classes, [n], score_at, wide, self.top_k))
+        shape = batch, chosen.shape[2], classes
+        anchor = te.compute(shape, lambda b, slot, c: chosen[b * classes + c, 0, slot], "chosen_anchors")
+
+        def own_score(b: Expr, slot: Expr, c: Expr) -> Expr:
+            return tirx.if_then_else(anchor[b, slot, c] >= 0, scores[b, anchor[b, slot, c], c], no_score(wide))
+
+        own_boxes = te.compute((*shape, 4), lambda b, slot, c, k: boxes[b, anchor[b, slot, c], k], "own_boxes")
+        kept = suppress_own_boxes(schedule, self.selection, own_boxes, te.compute(shape, own_score, "own_scores"))
+        indices = te.compute(kept.indices.shape, lambda b, c, i: anchor[b, kept.indices[b, c, i], c], "kept_anchors")
+        return schedule(MergeClasses(kept._replace(indices=indices), boxes, scores, self.selection.max_output))
+
+    def _box(self, b: Expr, i: Expr) -> Box:
+        return self.coder.decode(b, Box.at(self.anchors, i), Box.at(self.deltas, b, i))
+
+
+def _suppress_chosen(
+    schedule: Schedule,
+    selection: Selection,
+    chosen: te.Tensor,
+    candidate: Callable[[Expr, Expr, Expr], _Candidate],
+    groups: Expr,
+) -> Results:
+    """Detections among the positions that `LevelTopK` chose. Their `indices` count through its slots.
+
+    `candidate(image, level, position)` applies the score threshold itself.
+    """
+    (batch, levels, k), dtype = chosen.shape, dtype_of(selection.score_threshold)
+
+    def fields(let: Let, b: Expr, slot: Expr) -> dict[str, Expr]:
+        level = let(slot // k)
+        position = let(chosen[b, level, slot % k])
+        score, group = ir.variable(no_score(dtype)), ir.variable(0)
+        corners = [ir.variable(0, dtype) for _ in Box._fields]
+        with ir.when(position >= 0):
+            own = candidate(b, level, position)
+            score.value, group.value = select(own.takes_part, own.score, score.value), own.group
+            for corner, value in zip(corners, own.box, strict=True):
+                corner.value = value
+        return {"chosen_boxes": tuple(c.value for c in corners), "chosen_scores": score.value, "groups": group.value}
+
+    boxes, scores, labels = schedule(Tabulate((batch, levels * k), fields)).values()
+    return detect(schedule, attrs.evolve(selection, score_threshold=None), boxes, in_one_class(scores, labels, groups))
+
+
+def _starts(lengths: list[Expr]) -> list[Expr]:
+    return list(itertools.accumulate(lengths[:-1], initial=cast(0, "int32")))

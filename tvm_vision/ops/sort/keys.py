@@ -1,0 +1,56 @@
+"""The order of values, as unsigned integer keys. Every sort ascends by key, and breaks ties by index."""
+
+from tvm import tirx
+
+from tvm_vision.language.expr import Expr, as_expr, bits_of, cast, dtype_of, select
+
+_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80_0000, "float64": 0x7FF0 << 48}
+
+
+def last_key(dtype: str) -> Expr:
+    """The greatest key of an unsigned type."""
+    return cast(2 ** bits_of(dtype) - 1, dtype)
+
+
+def ascending_key(value: Expr) -> Expr:
+    """A key as wide as `value`. -0 and +0 share a key, and every NaN has the last one."""
+    dtype = dtype_of(value)
+    if dtype == "bool":
+        return cast(value, "uint8")
+    unsigned = f"uint{bits_of(dtype)}"
+    if dtype == unsigned:
+        return as_expr(value)
+    sign = cast(2 ** (bits_of(dtype) - 1), unsigned)
+    if dtype not in _INFINITY:
+        return cast(value, unsigned) ^ sign
+    bits = tirx.reinterpret(unsigned, as_expr(value))
+    magnitude = bits & cast(2 ** (bits_of(dtype) - 1) - 1, unsigned)
+    ordinary = select(bits >= sign, sign - magnitude, sign + magnitude)
+    return select(magnitude > cast(_INFINITY[dtype], unsigned), last_key(unsigned), ordinary)
+
+
+def score_key(score: Expr) -> Expr:
+    """A key that puts the best score first and NaN last."""
+    key = ascending_key(score)
+    # Reversing the order gives NaN the key 0, from which one step down wraps to the end.
+    return last_key(dtype_of(key)) - key - cast(1, dtype_of(key))
+
+
+def passes(score: Expr, threshold: Expr | None) -> Expr:
+    """`score > threshold`, where a threshold of NaN or None lets every number pass."""
+    if threshold is None:
+        key = ascending_key(score)
+        return key < last_key(dtype_of(key))
+    return score_key(score) < score_key(threshold)
+
+
+def precedes(key: Expr, index: Expr, other_key: Expr, other_index: Expr) -> Expr:
+    """Whether one item comes before another: by key, and then by index."""
+    if dtype_of(key) == "uint64":
+        return tirx.any(key < other_key, tirx.all(key == other_key, index < other_index))
+    return joined(key, index) < joined(other_key, other_index)
+
+
+def joined(key: Expr, index: Expr) -> Expr:
+    """A key of up to 32 bits and its index, as one uint64 that has their order."""
+    return (cast(key, "uint64") << cast(32, "uint64")) | cast(cast(index, "uint32"), "uint64")

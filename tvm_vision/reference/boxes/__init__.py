@@ -1,0 +1,1 @@
+"""Bounding boxes: their formats, IoU, rotated boxes and box coding."""

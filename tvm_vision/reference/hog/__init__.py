@@ -1,0 +1,1 @@
+"""Histograms of oriented gradients, and detection with a linear SVM."""

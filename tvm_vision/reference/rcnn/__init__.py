@@ -1,0 +1,1 @@
+"""Two-stage and dense detectors: proposals, heads, RoIAlign, masks and keypoints."""

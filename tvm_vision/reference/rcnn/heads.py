@@ -1,0 +1,186 @@
+"""Two-stage and dense detectors, from their layers' outputs on. Every anchor is decoded, and scores are masked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_vision.results import Detections, Proposals
+
+from ..nms.suppression import batched_nms, multiclass_nms
+from ..precision import widened
+from ..registry import register
+
+
+@register
+def decode_boxes(
+    deltas: np.ndarray, anchors: np.ndarray, *, weights: Sequence[float] = (1, 1, 1, 1), image_wh: Any = None
+) -> np.ndarray:
+    deltas, anchors = widened(deltas, anchors)
+    steps, size = deltas / np.array(weights, deltas.dtype), anchors[..., 2:] - anchors[..., :2]
+    with np.errstate(all="ignore"):
+        centre = steps[..., :2] * size + (anchors[..., :2] + size / 2)
+        reach = np.exp(np.minimum(steps[..., 2:], deltas.dtype.type(np.log(62.5)))) * size / 2
+        boxes = np.concatenate([centre - reach, centre + reach], -1)
+    return boxes if image_wh is None else _clipped(boxes, image_wh)
+
+
+@register
+def fpn_proposal(
+    logits: Sequence[np.ndarray],
+    deltas: Sequence[np.ndarray],
+    anchors: np.ndarray,
+    image_wh: Any,
+    *,
+    weights: Sequence[float] = (1, 1, 1, 1),
+    score_threshold: float = 0.0,
+    iou_threshold: float = 0.7,
+    min_size: float = 0.001,
+    top_k: int | None = 1000,
+    max_output: int = 1000,
+) -> Proposals:
+    logits, parts, start = widened(*logits), [], 0
+    for level, (x, steps) in enumerate(zip(logits, deltas, strict=True)):
+        batch, count, height, width = x.shape
+        n = count * height * width
+        own = anchors[start : start + n].reshape(height * width, count, 4).swapaxes(0, 1).reshape(n, 4)
+        steps = steps.reshape(batch, count, 4, height * width).swapaxes(2, 3).reshape(batch, n, 4)
+        decoded = decode_boxes(steps, own.astype(x.dtype), weights=weights, image_wh=image_wh)
+        parts.append((decoded, _only_top(x.reshape(batch, n), top_k), np.full((batch, n), level)))
+        start += n
+    boxes, merits, levels = (np.concatenate(part, 1) for part in zip(*parts, strict=True))
+    scores = _sigmoid(merits)
+    merits = np.where(_is_at_least(boxes, min_size) & (scores >= score_threshold), merits, np.nan)
+    rois, kept_scores = np.zeros((batch, max_output, 5), boxes.dtype), np.zeros((batch, max_output), boxes.dtype)
+    counts = np.zeros(batch, "int32")
+    for b in range(batch):
+        kept = batched_nms(boxes[b], merits[b], levels[b], iou_threshold, max_output=max_output)
+        rois[b, :, 0], counts[b] = b, len(kept)
+        if len(kept):
+            rows = np.resize(kept, max_output)
+            rois[b, :, 1:], kept_scores[b] = boxes[b, rows], scores[b, rows]
+    return Proposals(rois.reshape(-1, 5), kept_scores.ravel(), counts)
+
+
+@register
+def rcnn_detect(
+    logits: np.ndarray,
+    deltas: np.ndarray,
+    proposals: np.ndarray,
+    image_wh: Any,
+    count: Any = None,
+    *,
+    weights: Sequence[float] = (10, 10, 5, 5),
+    score_threshold: float | None = 0.05,
+    iou_threshold: float = 0.5,
+    min_size: float = 0.01,
+    max_output: int = 100,
+) -> Detections:
+    shape = *proposals.shape[:2], logits.shape[1]
+    scores = _foreground(widened(logits)[0].reshape(shape))
+    anchors = proposals[:, :, None].astype(scores.dtype)
+    boxes = decode_boxes(deltas.reshape(*shape, 4), anchors, weights=weights, image_wh=image_wh)
+    scores[~_is_at_least(boxes, min_size)] = np.nan
+    if count is not None:
+        scores[np.arange(shape[1]) >= np.reshape(count, (-1, 1))] = np.nan
+    return multiclass_nms(boxes, scores, iou_threshold, score_threshold=score_threshold, max_output=max_output)
+
+
+@register
+def dense_detect(
+    logits: np.ndarray,
+    deltas: np.ndarray,
+    anchors: np.ndarray,
+    image_wh: Any,
+    centerness: np.ndarray | None = None,
+    *,
+    level_sizes: Sequence[int] | None = None,
+    activation: str = "sigmoid",
+    coding: str = "deltas",
+    weights: Sequence[float] = (1, 1, 1, 1),
+    score_threshold: float | None = 0.05,
+    iou_threshold: float = 0.5,
+    top_k: int | None = 1000,
+    max_output: int = 300,
+) -> Detections:
+    logits, deltas = widened(logits, deltas)
+    anchors, (batch, n, classes) = anchors.astype(logits.dtype), logits.shape
+    if coding == "deltas":
+        boxes = decode_boxes(deltas, anchors, weights=weights)
+    else:
+        reach = deltas / np.array(weights, deltas.dtype) * np.tile(anchors[:, 2:] - anchors[:, :2], 2)
+        centre = (anchors[:, :2] + anchors[:, 2:]) / 2
+        boxes = np.concatenate([centre - reach[..., :2], centre + reach[..., 2:]], -1)
+    if activation == "softmax":
+        scores = merits = _only_top(_foreground(logits), top_k)
+    else:
+        scores, merits = _sigmoid(logits), logits
+        if centerness is not None:
+            scores = merits = np.sqrt(scores * _sigmoid(centerness.astype(logits.dtype)))
+        levels = np.split(merits.reshape(batch, n * classes), np.cumsum(level_sizes or [n])[:-1] * classes, 1)
+        merits = np.concatenate([_only_top(level, top_k) for level in levels], 1).reshape(logits.shape)
+    if score_threshold is not None:
+        merits = np.where(scores > score_threshold, merits, np.nan)
+    found = multiclass_nms(_clipped(boxes, image_wh), merits, iou_threshold, max_output=max_output)
+    images, rows = np.nonzero(found.indices >= 0)
+    found.scores[images, rows] = scores[images, found.indices[images, rows], found.classes[images, rows]]
+    return found
+
+
+@register
+def heatmap_keypoints(heatmaps: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    heatmaps, boxes = widened(heatmaps, boxes)
+    result = np.zeros((*heatmaps.shape[:2], 3), boxes.dtype)
+    with np.errstate(all="ignore"):
+        for maps, box, points in zip(heatmaps, boxes, result, strict=True):
+            size = np.fmax(box[2:] - box[:2], 1)
+            pixels = np.ceil(np.minimum(size, 4096))
+            for heatmap, point in zip(maps, points, strict=True):
+                enlarged = _cubic(_cubic(heatmap, pixels[0]).T, pixels[1]).T
+                y, x = np.unravel_index(enlarged.argmax(), enlarged.shape)
+                point[:] = *(np.array([x + 0.5, y + 0.5], box.dtype) * (size / pixels) + box[:2]), enlarged[y, x]
+    return result
+
+
+def _cubic(rows: np.ndarray, pixels: np.floating) -> np.ndarray:
+    """Each row, resized by Keys's cubic convolution with a = -0.75."""
+    length = rows.shape[1]
+    source = length / pixels * (np.arange(pixels, dtype=rows.dtype) + 0.5) - 0.5
+    t = source - np.floor(source)
+    total = 0
+    for step, d in zip(range(-1, 3), (t + 1, t, 1 - t, 1 - t + 1), strict=True):
+        weight = (1.25 * d - 2.25) * d * d + 1 if step in (0, 1) else ((-0.75 * d + 3.75) * d - 6) * d + 3
+        total = total + rows[:, (np.floor(source).astype(int) + step).clip(0, length - 1)] * weight
+    return np.asarray(total)
+
+
+def _clipped(boxes: np.ndarray, image_wh: Any) -> np.ndarray:
+    sizes = np.tile(np.reshape(image_wh, (-1, 2)), 2).astype(boxes.dtype)
+    return boxes.clip(0, sizes.reshape(-1, *[1] * (boxes.ndim - 2), 4)).reshape(boxes.shape)
+
+
+def _is_at_least(boxes: np.ndarray, side: float) -> np.ndarray:
+    return (boxes[..., 2:] - boxes[..., :2] >= side).all(-1)
+
+
+def _only_top(scores: np.ndarray, k: int | None) -> np.ndarray:
+    """NaN in all but the best k along axis 1."""
+    result = scores.copy()
+    np.put_along_axis(
+        result, np.argsort(-scores, 1, kind="stable")[:, scores.shape[1] if k is None else k :], np.nan, 1
+    )
+    return result
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+def _foreground(logits: np.ndarray) -> np.ndarray:
+    """The softmax, with NaN in class 0."""
+    with np.errstate(invalid="ignore"):
+        terms = np.exp(logits - logits.max(-1, keepdims=True, initial=-np.inf))
+        scores = terms / terms.sum(-1, keepdims=True)
+    scores[..., :1] = np.nan
+    return scores
