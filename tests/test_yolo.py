@@ -128,14 +128,25 @@ def test_real_heads_give_darknets_detections(either, outside_data, image):
 
 def test_real_yolox_output(either, outside_data):
     data = np.load(outside_data / "yolox_nano.npz")
-    found = either.yolox_detect(data["head"], (416, 416), image_wh=data["image_wh"], score_threshold=0.1, clip=False)
+    found = either.yolox_detect(
+        data["head"], (416, 416), image_wh=data["image_wh"], letterbox="top_left", score_threshold=0.1, clip=False
+    )
     assert_detections(table_of(found), data["dets_per_class_ort"])
 
 
 def test_yolox(once, rng):
     once.check("yolox_detect", yolox_output(rng, 2, 20 * 12 + 10 * 6 + 5 * 3, 20), (155, 90), tolerance=1e-5)
     decoded = yolox_output(rng, 2, 100, 3) * np.float32([160, 96, 30, 30, 1, 1, 1, 1])
-    once.check("yolox_detect", decoded, SIZE, strides=None, image_wh=IMAGES, class_agnostic=True, tolerance=1e-5)
+    once.check(
+        "yolox_detect",
+        decoded,
+        SIZE,
+        strides=None,
+        image_wh=IMAGES,
+        letterbox="ultralytics",
+        class_agnostic=True,
+        tolerance=1e-5,
+    )
 
 
 def test_yolov8(once, rng):

@@ -11,7 +11,7 @@ from typing import Any
 from . import moved  # noqa: F401
 from .lifetime import uninterrupted
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBMODULES = [module.name for module in pkgutil.iter_modules(__path__)]
 

@@ -26,6 +26,10 @@ class Detections(NamedTuple):
     count: Any
     """int32 [B]"""
 
+    def trimmed(self) -> list["Detections"]:
+        """Each image's rows without the padding, as views. `count` becomes an int. On a GPU this synchronizes."""
+        return _trimmed(self)
+
 
 class Rescored(NamedTuple):
     """The boxes that soft NMS takes, in that order. Their number depends on the data."""
@@ -52,6 +56,10 @@ class Segments(NamedTuple):
     masks: Any
     """bool [B, M, H, W], in the same pixels as the boxes. Rows past `count` are False."""
 
+    def trimmed(self) -> list["Segments"]:
+        """Each image's rows without the padding, as views. `count` becomes an int. On a GPU this synchronizes."""
+        return _trimmed(self)
+
 
 class Poses(NamedTuple):
     """The fields of `Detections`, and keypoints for each row."""
@@ -68,6 +76,10 @@ class Poses(NamedTuple):
     """int32 [B]"""
     keypoints: Any
     """[B, M, K, D]: x and y in the same pixels as the boxes, and then any confidence. Rows past `count` hold 0."""
+
+    def trimmed(self) -> list["Poses"]:
+        """Each image's rows without the padding, as views. `count` becomes an int. On a GPU this synchronizes."""
+        return _trimmed(self)
 
 
 class Stumps(NamedTuple):
@@ -91,6 +103,13 @@ class Proposals(NamedTuple):
     count: Any
     """int32 [B]: how many of each image's rows come before the first repeat."""
 
+    def trimmed(self) -> list["Proposals"]:
+        """Each image's rows without the repeats, as views. `count` becomes an int. On a GPU this synchronizes."""
+        rois, scores, count = map(_sliceable, self)
+        rows = len(scores) // max(len(count), 1)
+        spans = [slice(b * rows, b * rows + n) for b, n in enumerate(count.tolist())]
+        return [Proposals(rois[span], scores[span], span.stop - span.start) for span in spans]
+
 
 class CascadeBoxes(NamedTuple):
     """What a cascade finds in each frame, in the order of `Cascade.detect`. Rows past `count` hold 0."""
@@ -102,6 +121,10 @@ class CascadeBoxes(NamedTuple):
     count: Any
     """int32 [B]. For a frame with more than `max_hits` hits it is minus their number, and there are no boxes."""
 
+    def trimmed(self) -> list["CascadeBoxes"]:
+        """Each image's rows without the padding, as views. `count` becomes an int. On a GPU this synchronizes."""
+        return _trimmed(self)
+
 
 class HogBoxes(NamedTuple):
     """What a HOG detector finds in each frame, in the order of `hog_detect`. Rows past `count` hold 0."""
@@ -112,3 +135,22 @@ class HogBoxes(NamedTuple):
     """float32 [B, M]"""
     count: Any
     """int32 [B]"""
+
+    def trimmed(self) -> list["HogBoxes"]:
+        """Each image's rows without the padding, as views. `count` becomes an int. On a GPU this synchronizes."""
+        return _trimmed(self)
+
+
+def _trimmed(result: Any) -> list[Any]:
+    fields = {name: _sliceable(array) for name, array in result._asdict().items()}
+    counts = fields.pop("count").tolist()
+    if (hits := -min(counts, default=0)) > 0:
+        raise ValueError(f"frame {counts.index(-hits)} has {hits} hits, which is more than max_hits")
+    return [
+        type(result)(count=n, **{name: array[b, :n] for name, array in fields.items()}) for b, n in enumerate(counts)
+    ]
+
+
+def _sliceable(array: Any) -> Any:
+    """TVM's tensors have no views, so they become NumPy arrays."""
+    return array if hasattr(array, "tolist") else array.numpy()

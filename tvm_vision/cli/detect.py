@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from . import model_flags
 from .messages import complaint
 
 
@@ -25,13 +26,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--annotations", type=Path, metavar="JSON", help="COCO annotations, whose ids --coco takes")
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write the images here, with boxes drawn")
     parser.add_argument("--target", help="cuda or cpu; the default is CUDA if there is a GPU")
-    model = parser.add_argument_group("with --model")
-    model.add_argument("--iou", type=float, help="a box suppresses those that it overlaps by more (default: 0.45)")
-    model.add_argument("--names", type=Path, metavar="FILE", help="the classes: one on each line, or YAML or JSON")
-    model.add_argument("--classes", metavar="A,B", help="keep only these, by number or name")
-    model.add_argument("--family", help="yolox, yolox-decoded, yolov5, yolov6, yolov8 or nms-free, if it is asked for")
-    model.add_argument("--task", help="detect, segment, pose or obb, if it is asked for")
-    model.add_argument("--keypoints", type=int, nargs=2, metavar=("K", "D"), help="a pose has K points of D values")
+    model_flags.declare(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -18,7 +18,7 @@ from tvm_vision.runtime.signature import Signature
 from .bridge import Bridge, static_shape
 from .functions import register
 
-_DEFAULT_OPTIONS = {"multi_label": True, "class_dtype": None, "has_num_classes": False}
+_DEFAULT_OPTIONS = {"multi_label": True, "class_dtype": None, "has_num_classes": False, "channels_last": False}
 """The values of options that a call, or an entry of release 0.1.0, does not mention."""
 
 

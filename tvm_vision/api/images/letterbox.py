@@ -60,7 +60,7 @@ def letterbox(
 
 @operator
 def unletterbox(
-    boxes: Array, input_wh: Size, image_wh: Constant, *, clip: bool = True, letterbox: Letterbox = "darknet"
+    boxes: Array, input_wh: Size, image_wh: Constant, *, clip: bool = True, letterbox: Letterbox = "ultralytics"
 ) -> Array:
     """Takes boxes from the network's input pixels to those of the original images.
 

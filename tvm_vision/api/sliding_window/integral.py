@@ -1,6 +1,8 @@
 """Integral images."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,26 +20,35 @@ _SAFE_PIXELS = {dtype: [(2**31 - 1) // most**power for power in (1, 2)] for dtyp
 
 
 @operator
-def integral_image(x: Array, *, squared: bool = False, tilted: bool = False, dtype: DType | None = None) -> Array:
+def integral_image(
+    x: Array,
+    *,
+    squared: bool = False,
+    tilted: bool = False,
+    dtype: DType | None = None,
+    channels_last: bool | None = None,
+) -> Array:
     """The summed-area table of each image, as in OpenCV: entry [Y, X] is `x[..., :Y, :X].sum()`.
 
     Args:
-        x: [..., H, W], of any float or integer type, or bool. The last two axes are summed, so the channels of a colour
-            image have to come first.
+        x: [..., H, W], of any float or integer type, or bool.
         squared: Whether to sum the squares.
         tilted: Whether to sum over the triangle whose tip is the pixel [Y - 1, X - 1] and which widens upwards.
         dtype: The type of the table. Sums that do not fit an integer type wrap. By default, integers give int32 if no
             image of this shape and type can overflow it, and otherwise int64; floats give float64.
+        channels_last: Whether `x` is [..., H, W, C], with each channel summed by itself as in OpenCV. It has to be
+            given where the last of three or more axes has size 3 or 4, which could be a width or colours.
 
     Returns:
-        [..., H + 1, W + 1]
+        [..., H + 1, W + 1], or with `channels_last` [..., H + 1, W + 1, C].
     """
     place = place_of(x, "x")
     x, x_dtype = checks.tensor(place, "x", x, checks.ORDERED)
-    shape = x.shape
-    if len(shape) < 2:
-        raise ValueError(f"x: expected shape [..., H, W], got {list(shape)}")
-    height, width, squared = shape[-2], shape[-1], checks.flag("squared", squared)
+    shape, squared = x.shape, checks.flag("squared", squared)
+    channels_last = _has_channels_last(shape, channels_last)
+    if len(shape) < (axes := 2 + channels_last):
+        raise ValueError(f"x: expected shape [..., H, W{', C' * channels_last}], got {list(shape)}")
+    height, width = shape[-axes], shape[1 - axes]
     if dtype is not None:
         dtype = checks.choice(
             "dtype", checks.dtype_name(dtype), (*checks.INTEGERS * (x_dtype in _SAFE_PIXELS), *_FLOAT_SUMS)
@@ -47,7 +58,20 @@ def integral_image(x: Array, *, squared: bool = False, tilted: bool = False, dty
     else:
         dtype = "float64"
     options = {"dtype": x_dtype, "sum_dtype": dtype, "squared": squared, "tilted": checks.flag("tilted", tilted)}
-    if len(shape) == 3:
-        return runner(place, "integral_image", options).run((x,))[0]
-    (table,) = runner(place, "integral_image", options).run((place.reshape(x, (math.prod(shape[:-2]), height, width)),))
-    return place.reshape(table, (*shape[:-2], height + 1, width + 1))
+    if channels_last:
+        options["channels_last"] = True
+    run = runner(place, "integral_image", options).run
+    if len(shape) == axes + 1:
+        return run((x,))[0]
+    (table,) = run((place.reshape(x, (math.prod(shape[:-axes]), *shape[-axes:])),))
+    return place.reshape(table, (*shape[:-axes], *table.shape[1:]))
+
+
+def _has_channels_last(shape: Sequence[Any], given: Any) -> bool:
+    if given is not None:
+        return checks.flag("channels_last", given)
+    if len(shape) >= 3 and not checks.is_symbol(shape[-1]) and shape[-1] in (3, 4):
+        raise ValueError(
+            f"channels_last: expected True if x of shape {list(shape)} is [..., H, W, C], or False if it is [..., H, W]"
+        )
+    return False

@@ -141,8 +141,9 @@ def yolo_detect(
         "class_agnostic": checks.flag("class_agnostic", class_agnostic),
         **placing,
     }
-    if multi_label is not True or classes is not None or num_classes is not None:
-        _narrow(place, arguments, options, multi_label, classes, num_classes)
+    options["multi_label"] = checks.flag("multi_label", multi_label)
+    if classes is not None or num_classes is not None:
+        _narrow(place, arguments, options, classes, num_classes)
     return Detections(*runner(place, "yolo_detect", options).run(arguments))
 
 
@@ -157,10 +158,10 @@ def yolox_detect(
     iou_threshold: float = 0.45,
     max_output: int = 300,
     clip: bool = True,
-    letterbox: Letterbox = "top_left",
+    letterbox: Letterbox | None = None,
     class_agnostic: bool = False,
     num_classes: int | None = None,
-    multi_label: bool = True,
+    multi_label: bool = False,
     classes: Constant | None = None,
 ) -> Detections:
     """Detections from the output of YOLOX, or from that of an exported YOLOv5 or v7.
@@ -168,10 +169,10 @@ def yolox_detect(
     Args:
         output: Floats [B, N, 5+C]. A row holds a box, objectness and class probabilities.
         strides: Those of the grids that the rows run over, each row by row. With None the network has decoded the boxes
-            to cx, cy, w, h in input pixels, as exported YOLOv5 and v7 models do. Those centre the image, so give
-            them `letterbox="ultralytics"` too.
-        input_wh, image_wh, score_threshold, iou_threshold, max_output, clip, letterbox, class_agnostic: As in
-            `yolo_detect`.
+            to cx, cy, w, h in input pixels, as exported YOLOv5 and v7 models do.
+        letterbox: As in `unletterbox`. With `image_wh` it has to be given, because these models differ: "top_left" for
+            YOLOX, and "ultralytics" for YOLOv5 and v7.
+        input_wh, image_wh, score_threshold, iou_threshold, max_output, clip, class_agnostic: As in `yolo_detect`.
         num_classes, multi_label, classes: As in `yolo_detect`.
 
     Returns:
@@ -180,11 +181,14 @@ def yolox_detect(
     place = place_of(output, "output")
     output, dtype = checks.tensor(place, "output", output, checks.FLOATS)
     strides = tuple(checks.integer("strides", stride, 1) for stride in (() if strides is None else strides))
-    sizes, options = placement(place, input_wh, image_wh, letterbox, clip)
+    if letterbox is None and image_wh is not None:
+        raise TypeError("letterbox: with image_wh, expected 'top_left' (YOLOX), 'ultralytics' (YOLOv5, v7) or another")
+    sizes, options = placement(place, input_wh, image_wh, "top_left" if letterbox is None else letterbox, clip)
     arguments = [output, *sizes, *selection(iou_threshold, score_threshold, None, max_output)]
     options |= {"dtype": dtype, "strides": strides, "class_agnostic": checks.flag("class_agnostic", class_agnostic)}
-    if multi_label is not True or classes is not None or num_classes is not None:
-        _narrow(place, arguments, options, multi_label, classes, num_classes)
+    options["multi_label"] = checks.flag("multi_label", multi_label)
+    if classes is not None or num_classes is not None:
+        _narrow(place, arguments, options, classes, num_classes)
     return Detections(*runner(place, "yolox_detect", options).run(arguments))
 
 
@@ -201,7 +205,7 @@ def yolov8_detect(
     letterbox: Letterbox = "ultralytics",
     class_agnostic: bool = False,
     num_classes: int | None = None,
-    multi_label: bool = True,
+    multi_label: bool = False,
     classes: Constant | None = None,
 ) -> Detections:
     """Detections from the output of YOLOv8 or YOLO11.
@@ -220,8 +224,9 @@ def yolov8_detect(
     sizes, options = placement(place, input_wh, image_wh, letterbox, clip)
     arguments = [output, *sizes, *selection(iou_threshold, score_threshold, None, max_output)]
     options |= {"dtype": dtype, "class_agnostic": checks.flag("class_agnostic", class_agnostic)}
-    if multi_label is not True or classes is not None or num_classes is not None:
-        _narrow(place, arguments, options, multi_label, classes, num_classes)
+    options["multi_label"] = checks.flag("multi_label", multi_label)
+    if classes is not None or num_classes is not None:
+        _narrow(place, arguments, options, classes, num_classes)
     return Detections(*runner(place, "yolov8_detect", options).run(arguments))
 
 
@@ -259,11 +264,9 @@ def _anchor_arrays(place: Place, anchors: Sequence[Any], dtype: str) -> _Anchors
     return tables, tuple(counts), first
 
 
-def _narrow(
-    place: Place, arguments: list[Any], options: dict[str, Any], multi_label: Any, classes: Any, num_classes: Any
-) -> None:
-    """Adds what chooses among the classes. A call that leaves all three alone is spared the time."""
+def _narrow(place: Place, arguments: list[Any], options: dict[str, Any], classes: Any, num_classes: Any) -> None:
+    """Adds what chooses among the classes. A call that gives neither argument is spared the time."""
     listed, dtype = class_list(place, classes)
     arguments += listed if num_classes is None else (*listed, checks.integer("num_classes", num_classes))
-    options["multi_label"], options["class_dtype"] = checks.flag("multi_label", multi_label), dtype
+    options["class_dtype"] = dtype
     options["has_num_classes"] = num_classes is not None

@@ -162,7 +162,7 @@ class Cascade:
             self._packed[place] = _moved(self.pack(), place)
         window, tilted, lbp, tables = self._packed[place]
         kinds = [{}, {"squared": True}, {"tilted": True}][: 1 if lbp else 2 + tilted]
-        integrals = [integral_image(image, dtype="int32", **kind) for kind in kinds]
+        integrals = [integral_image(image, dtype="int32", channels_last=False, **kind) for kind in kinds]
         return call(place, "cascade_hits", *integrals, tiles, *window, *tables, tilted=tilted, lbp=lbp)[0]
 
 

@@ -128,7 +128,7 @@ def unletterbox(
     schedule: Schedule,
     *,
     dtype: str = "float32",
-    letterbox: str = "darknet",
+    letterbox: str = "ultralytics",
     size_dtype: str | None = "int32",
 ) -> Results:
     boxes = inputs.tensor("boxes", ["batch", "n", 4], dtype)

@@ -86,9 +86,19 @@ def integral_image(
     sum_dtype: str = "int32",
     squared: bool = False,
     tilted: bool = False,
+    channels_last: bool = False,
 ) -> Results:
-    x = inputs.tensor("x", ["batch", "height", "width"], dtype)
-    return {"table": integrate(schedule, x, sum_dtype, squared=squared, tilted=tilted)}
+    if not channels_last:
+        x = inputs.tensor("x", ["batch", "height", "width"], dtype)
+        return {"table": integrate(schedule, x, sum_dtype, squared=squared, tilted=tilted)}
+    x = inputs.tensor("x", ["batch", "height", "width", "channels"], dtype)
+    batch, height, width, channels = x.shape
+    planes = te.compute(
+        (batch * channels, height, width), lambda p, i, j: x[p // channels, i, j, p % channels], "planes"
+    )
+    tables = integrate(schedule, planes, sum_dtype, squared=squared, tilted=tilted)
+    shape = batch, height + 1, width + 1, channels
+    return {"table": te.compute(shape, lambda b, i, j, c: tables[b * channels + c, i, j], "interleaved")}
 
 
 def integrate(

@@ -11,6 +11,7 @@ from tvm_vision.language.expr import Expr, cast, compute_type, pick, select
 from ..boxes.boxes import Box, corners
 from ..images.placement import Pair, Placement
 from ..nms.suppression import Selection, detect
+from .layouts import require_boxes_along
 from .region import FIRST_CLASS, OBJECTNESS, centre, read_cell, require_box_channels, softmax, softmax_terms
 
 _Choice = Callable[[Expr, Expr, Expr], Expr]
@@ -125,7 +126,7 @@ def yolox_detect(
     class_agnostic: bool = False,
     letterbox: str | None = None,
     size_dtype: str | None = "int32",
-    multi_label: bool = True,
+    multi_label: bool = False,
     class_dtype: str | None = None,
     has_num_classes: bool = False,
 ) -> Results:
@@ -138,6 +139,7 @@ def yolox_detect(
     grids = [Pair(*(tirx.ceildiv(size, stride) for size in placement.input_size)) for stride in strides]
     cells = [grid.width * grid.height for grid in grids]
     inputs.require(channels >= FIRST_CLASS, "output: expected shape [B, N, 5+C], got [{}, {}, {}]", *output.shape)
+    require_boxes_along(inputs, output, 1, placement.input_size, "[B, N, 5+C]")
     if strides:
         message = f"output: expected {{}} rows for strides {tuple(strides)} of {{}} x {{}}, got {{}}"
         inputs.require(n == sum(cells), message, sum(cells), *placement.input_size, n)
@@ -168,7 +170,7 @@ def yolov8_detect(
     class_agnostic: bool = False,
     letterbox: str | None = None,
     size_dtype: str | None = "int32",
-    multi_label: bool = True,
+    multi_label: bool = False,
     class_dtype: str | None = None,
     has_num_classes: bool = False,
 ) -> Results:
@@ -178,6 +180,7 @@ def yolov8_detect(
     selection = Selection.declare(inputs, wide, class_dtype=class_dtype)
     channels = output.shape[1]
     inputs.require(channels >= 4, "output: expected shape [B, 4+C, N], got [{}, {}, {}]", *output.shape)
+    require_boxes_along(inputs, output, 2, placement.input_size, "[B, 4+C, N]")
     boxes, scores = boxes_and_scores(output, _class_count(inputs, channels - 4, has_num_classes), wide)
     return detect(schedule, selection, boxes, scores, class_agnostic, multi_label, reported=placement.undo(boxes, wide))
 

@@ -13,6 +13,7 @@ from ..images.placement import Pair, Placement
 from ..nms.labels import declare_classes, only_wanted
 from ..nms.suppression import Selection, detect
 from .detect import boxes_and_scores
+from .layouts import require_boxes_along, require_selected_rows
 from .masks import Masks, require_cells
 from .nms_free import BestRows
 
@@ -57,6 +58,12 @@ class _Output:
         else:
             holds, expected = self.channels - 4 > count, "[B, 4+C+{}, N]"
         inputs.require(holds, f"output: expected shape {expected}, got [{{}}, {{}}, {{}}]", count, *self.x.shape)
+
+    def require_layout(self, inputs: Inputs, input_size: Pair) -> None:
+        if self.nms_free:
+            require_selected_rows(inputs, self.x, input_size)
+        else:
+            require_boxes_along(inputs, self.x, 2, input_size, "[B, channels, N]")
 
     def at(self, b: Expr, box: Expr, channel: Expr) -> Expr:
         return cast(self.x[b, box, channel] if self.nms_free else self.x[b, channel, box], self.dtype)
@@ -106,6 +113,7 @@ def yolov10_detect(
     message = "output: expected shape [B, N, 6 or more], got [{}, {}, {}]"
     inputs.require(output.channels >= _FIRST_EXTRA, message, *output.x.shape)
     placement = Placement.declare(inputs, output.boxes[0], letterbox, size_dtype)
+    output.require_layout(inputs, placement.input_size)
     threshold, limit = inputs.scalar("score_threshold", output.dtype), inputs.count("max_output")
     boxes = placement.undo(output.leading_columns(), output.dtype)
     return output.best_rows(schedule, boxes, threshold, limit, declare_classes(inputs, class_dtype))
@@ -127,6 +135,7 @@ def yolov8_obb(
     output = _Output.declare(inputs, dtype, nms_free, class_agnostic, multi_label)
     output.require_extras(inputs, 1)
     placement = Placement.declare(inputs, output.boxes[0], letterbox, size_dtype)
+    output.require_layout(inputs, placement.input_size)
     selection = Selection.declare(inputs, output.dtype, box_format=ROTATED, class_dtype=class_dtype)
     return output.detect(schedule, placement, selection, 1, is_rotated=True)
 
@@ -148,6 +157,7 @@ def yolov8_pose(
     points, numbers = inputs.count("points"), inputs.count("point_numbers")
     output.require_extras(inputs, points * numbers)
     placement = Placement.declare(inputs, output.boxes[0], letterbox, size_dtype)
+    output.require_layout(inputs, placement.input_size)
     selection = Selection.declare(inputs, output.dtype, class_dtype=class_dtype)
     found = output.detect(schedule, placement, selection, points * numbers)
 
@@ -181,6 +191,7 @@ def yolov8_segment(
     sizes = None if image is None else te.compute((1, 2), lambda _, k: pick(k, image), "image_wh")
     input_size = Pair(inputs.count("input_width"), inputs.count("input_height"))
     placement = Placement(letterbox, input_size, sizes, inputs.scalar("clip", "int32"))
+    output.require_layout(inputs, placement.input_size)
     selection = Selection.declare(inputs, output.dtype, class_dtype=class_dtype)
     found = output.detect(schedule, placement, selection, planes)
 

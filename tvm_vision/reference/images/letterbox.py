@@ -55,7 +55,7 @@ def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @register
 def unletterbox(
-    boxes: np.ndarray, input_wh: Sequence[int], image_wh: Any, *, clip: bool = True, letterbox: str = "darknet"
+    boxes: np.ndarray, input_wh: Sequence[int], image_wh: Any, *, clip: bool = True, letterbox: str = "ultralytics"
 ) -> np.ndarray:
     result = to_image(boxes, input_wh, image_wh, clip, letterbox)
     result[(boxes == 0).all(-1)] = 0

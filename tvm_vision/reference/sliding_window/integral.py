@@ -8,7 +8,16 @@ from ..registry import register
 
 
 @register
-def integral_image(x: np.ndarray, *, squared: bool = False, tilted: bool = False, dtype: Any = None) -> np.ndarray:
+def integral_image(
+    x: np.ndarray, *, squared: bool = False, tilted: bool = False, dtype: Any = None, channels_last: bool | None = None
+) -> np.ndarray:
+    if channels_last is None and x.ndim >= 3 and x.shape[-1] in (3, 4):
+        raise ValueError("channels_last: it has to be given for this shape")
+    if channels_last:
+        planes = np.moveaxis(x, -1, -3)
+        return np.moveaxis(
+            integral_image(planes, squared=squared, tilted=tilted, dtype=dtype, channels_last=False), -3, -1
+        )
     height, width = x.shape[-2:]
     if dtype is None and x.dtype.kind in "biu":
         largest = 1 if x.dtype.kind == "b" else max(np.iinfo(x.dtype).max, -np.iinfo(x.dtype).min)

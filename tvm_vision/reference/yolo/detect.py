@@ -70,7 +70,8 @@ def yolox_detect(
     input_wh: Sequence[int],
     *,
     strides: Sequence[int] | None = (8, 16, 32),
-    letterbox: str = "top_left",
+    letterbox: str | None = None,
+    multi_label: bool = False,
     **options: Any,
 ) -> Detections:
     centre, size, objectness, classes = np.split(output.astype("float64"), [2, 4, 5], -1)
@@ -78,14 +79,22 @@ def yolox_detect(
         width, height = input_wh
         cells = np.array([(x, y, s) for s in strides for y in range(0, height, s) for x in range(0, width, s)])
         centre, size = centre * cells[:, 2:] + cells[:, :2], np.exp(size) * cells[:, 2:]
-    return _detect(np.concatenate([centre, size, objectness * classes], -1), output, input_wh, letterbox, **options)
+    if letterbox is None and options.get("image_wh") is not None:
+        raise TypeError("letterbox: it has to be given with image_wh")
+    table = np.concatenate([centre, size, objectness * classes], -1)
+    return _detect(table, output, input_wh, letterbox or "top_left", multi_label=multi_label, **options)
 
 
 @register
 def yolov8_detect(
-    output: np.ndarray, input_wh: Sequence[int], *, letterbox: str = "ultralytics", **options: Any
+    output: np.ndarray,
+    input_wh: Sequence[int],
+    *,
+    letterbox: str = "ultralytics",
+    multi_label: bool = False,
+    **options: Any,
 ) -> Detections:
-    return _detect(output.transpose(0, 2, 1), output, input_wh, letterbox, **options)
+    return _detect(output.transpose(0, 2, 1), output, input_wh, letterbox, multi_label=multi_label, **options)
 
 
 def suppressed(

@@ -29,7 +29,9 @@ class SortedMatrix:
     ) -> None:
         self._place, self._features, self._labels = place, features, place.from_numpy(labels.astype("uint8"))
         pixels = place.from_numpy(patches)
-        self._integrals = [integral_image(pixels, squared=squared, dtype="int32") for squared in (False, True)]
+        self._integrals = [
+            integral_image(pixels, squared=squared, dtype="int32", channels_last=False) for squared in (False, True)
+        ]
         self._rank_dtype = "int16" if len(patches) <= 1 << 15 else "int32"
         length = max(min(memory // 4 // _WORKING_BYTES, _CHUNK_VALUES) // len(patches), 1)
         self._starts = range(0, len(features), length)
