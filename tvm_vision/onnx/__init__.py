@@ -1,0 +1,1 @@
+"""Our operators as ONNX nodes, and running them in onnxruntime."""
