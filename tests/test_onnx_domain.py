@@ -22,7 +22,7 @@ def test_a_node_gives_its_call_back():
         ("options", '{"diou": true}', "nms has no option 'diou'"),
         ("options", '{"box_format": "polygon"}', "box_format: .* 'polygon'"),
         ("options", "[]", "options: expected .* JSON object"),
-        ("inputs", ["boxes", "scores"], "expected the 2 inputs"),
+        ("input_names", ["boxes", "scores"], "expected the 2 inputs"),
         ("max_output", 0.5, "max_output: expected an integer"),
         ("max_output", None, "no input for the argument 'max_output'"),
         ("eta", 0.5, "nms has no argument 'eta'"),

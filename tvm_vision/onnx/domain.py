@@ -4,7 +4,7 @@
 | --- | --- |
 | `op_type` | The name of the operator's definition |
 | attribute `options` | Every structural option, defaults included, as a JSON object |
-| attribute `inputs` | For each input of the node, the name of the definition's argument that it is |
+| attribute `input_names` | For each input of the node, the name of the definition's argument that it is |
 | inputs | The tensors, and each scalar that the graph computes: of rank 0, in `scalar_input_type` |
 | other attributes | The constant scalars, by name: INT, FLOAT, or a decimal STRING for a float64 |
 | outputs | The definition's results, in order. Those of `nms` and its kin are padded, and the last is their count. |
@@ -53,7 +53,7 @@ def encode(variant: Variant, arguments: Sequence[Any]) -> tuple[list[Any], dict[
             attributes[parameter.name] = repr(float(value))
         else:
             attributes[parameter.name] = int(value) if "int" in parameter.dtype else float(value)
-    return list(inputs.values()), attributes | {"inputs": list(inputs)}
+    return list(inputs.values()), attributes | {"input_names": list(inputs)}
 
 
 def make_node(call: Call, outputs: Sequence[str], name: str = "") -> onnx.NodeProto:
@@ -75,9 +75,9 @@ def read_node(node: onnx.NodeProto) -> Call:
     """Raises a `ValueError` for a node that is no call of this release. The caller adds the node's name."""
     attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     variant = Variant(node.op_type, _read_options(node.op_type, attributes.pop("options", None)))
-    names = attributes.pop("inputs", None)
+    names = attributes.pop("input_names", None)
     if not (isinstance(names, list) and all(isinstance(name, bytes) for name in names)):
-        raise ValueError("inputs: expected an attribute with a list of names")
+        raise ValueError("input_names: expected an attribute with a list of names")
     if len(names) != len(node.input) or not all(node.input):
         raise ValueError(f"expected the {len(names)} inputs that its attribute names, got {list(node.input)}")
     inputs = {name.decode(errors="replace"): value for name, value in zip(names, node.input, strict=True)}
