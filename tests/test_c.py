@@ -103,7 +103,7 @@ def test_wrong_calls_get_a_status_and_a_message(run):
         "sizes.n = 1 << 30; RUN(boxes[0], indices, scratch, bytes);": "1 boxes: expected at most 2,000,000,000",
         "sizes.n = 0; RUN(NULL, NULL, scratch, bytes);": "0 ",
         'printf("%d kept\\n", count);': "0 kept",
-        "sizes.max_output = 1L << 31; RUN(boxes[0], indices, scratch, bytes);": "1 max_output: expected -2147483648 to",
+        "sizes.max_output = 1L << 31; RUN(boxes[0], indices, scratch, bytes);": "1 max_output: expected at most 2147",
     }
     lines = run(NMS + "\n".join(cases))
     assert [line[: len(start)] for line, start in zip(lines, cases.values(), strict=True)] == list(cases.values())
@@ -112,19 +112,25 @@ def test_wrong_calls_get_a_status_and_a_message(run):
 def test_entries_can_be_listed_and_called_by_name(run):
     body = """
     const tvm_vision_entry *nms = tvm_vision_entries(), *entry;
-    int64_t shapes[][2] = {{3, 4}, {3}, {1, 3}, {1}};
+    int64_t shapes[][2] = {{3, 4}, {3}, {1, 3}, {1}}, extents[3];
     tvm_vision_value values[] = {{boxes, shapes[0], 0}, {scores, shapes[1], 0}, {0, 0, 0.5}, {0, 0, 0.75}, {0, 0, 9},
                                  {indices, shapes[2], 0}, {&count, shapes[3], 0}};
     for (entry = nms; entry->name; ++entry)
       printf("%s %d %s\\n", entry->name, entry->argument_count, entry->parameters[0].dtype);
+    say(tvm_vision_entry_result_shapes(nms, values, extents));
+    printf("[%ld, %ld] [%ld]\\n", extents[0], extents[1], extents[2]);
+    say(tvm_vision_entry_result_shapes(entry, values, extents));
     say(nms->scratch_bytes(device, values, &bytes));
     say(nms->run(device, values, scratch, bytes, NULL));
     printf("%d: %ld\\n", count, indices[0]);
     shapes[1][0] = 2;
     say(nms->run(device, values, scratch, bytes, NULL));
     """
-    expected = ["nms 5 float32", "half_topk 3 float16", "0 ", "0 ", "1: 1", "1 scores: expected 3 along axis 0, got 2"]
-    assert run(NMS + body) == expected
+    assert run(NMS + body) == [
+        *("nms 5 float32", "half_topk 3 float16"),
+        *("0 ", "[1, 3] [1]", "1 entry: expected one from this library's tvm_vision_entries()"),
+        *("0 ", "0 ", "1: 1", "1 scores: expected 3 along axis 0, got 2"),
+    ]
 
 
 def test_two_folders_link_into_one_program_and_can_grow(compiled, tmp_path):

@@ -21,7 +21,7 @@ _OPENING = """\
  * For each entry, fill in its sizes, ask for the shapes of the results and the bytes of scratch memory, allocate them,
  * and run it. Arrays are in row-major order with no gaps, and in the memory of `device`. So is the scratch memory,
  * which is aligned to 16 bytes and may hold anything. On a GPU a run is queued on `stream`, a cudaStream_t or null, and
- * does not wait. Threads may call at the same time, each with its own scratch memory and results.
+ * does not synchronize. Threads may call at the same time, each with its own scratch memory and results.
  */
 """
 
@@ -57,7 +57,7 @@ class Functions:
                 constness = "const " * (number < len(self.signature.arguments))
                 rows.append((f"{constness}{kind}* {name},", _described(parameter)))
             elif parameter.name not in symbols:
-                rows.append((f"{kind} {name},", ""))
+                rows.append((f"{kind} {name},", _described_range(parameter)))
         return (
             f"tvm_vision_status {self.prefix}_run(\n    int device, {self.prefix}_sizes sizes,\n"
             f"{_table(rows, '    ')}    void* scratch, size_t scratch_bytes, void* stream)"
@@ -66,7 +66,7 @@ class Functions:
     def types(self) -> str:
         arguments = self.signature.arguments
         sizes = [
-            (f"int64_t {name};", "" if axis is None else f"axis {axis} of {arguments[number].name}")
+            (f"int64_t {name};", _described_size(arguments[number], axis))
             for name, (number, axis) in self.signature.symbols().items()
         ]
         shapes = [(f"int64_t {p.name}[{len(p.shape)}];", "") for p in self.signature.results if p.shape]
@@ -109,6 +109,15 @@ def _described(parameter: Parameter) -> str:
     """Formulas too long to read are left to `result_shapes`."""
     shape = ", ".join(parameter.shape or ())
     return f"{parameter.dtype} [{shape if len(shape) <= _LONGEST_SHAPE else f'shapes.{parameter.name}'}]"
+
+
+def _described_size(argument: Parameter, axis: int | None) -> str:
+    return _described_range(argument) if axis is None else f"axis {axis} of {argument.name}"
+
+
+def _described_range(scalar: Parameter) -> str:
+    bounds = ("at least", scalar.range.least), ("at most", scalar.range.most)
+    return ", ".join(f"{words} {bound}" for words, bound in bounds if bound is not None)
 
 
 def _table(rows: Sequence[tuple[str, str]], indent: str) -> str:

@@ -4,13 +4,15 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tvm_vision.runtime.fit import capabilities
 from tvm_vision.runtime.manifest import Entry, Manifest, describe_targets
+from tvm_vision.runtime.signature import Parameter, Range, Signature
 
 from . import c_header, host
+from .host import braced
 from .tools import find_compiler, run_tool
 
 FILE_NAME = "libtvm_vision.so"
@@ -29,58 +31,76 @@ def write(manifest: Manifest, folder: Path, earlier_names: Iterable[str] = ()) -
     digest = hashlib.sha256(" ".join(sorted(builds)).encode()).hexdigest()[:8]
     (folder / c_header.FILE_NAME).write_text(c_header.header(builds, left_out, f"TVM_VISION_{digest.upper()}_H"))
     shutil.copyfile(Path(host.__file__).with_name(RELAY_HEADER), folder / RELAY_HEADER)
-    listed = "".join(_listed(name, manifest.identity(name), own[0]) for name, own in builds.items())
-    source = [
-        '#include "dispatch.h"',
-        *(_definitions(name, own) for name, own in builds.items()),
-        f"constexpr tvm_vision_entry kEntries[] = {{{listed}{{}}}};",
-        "const tvm_vision_entry* tvm_vision_entries() { return kEntries; }\n",
-    ]
     linked_name = f"{FILE_NAME}.{digest}"
     with tempfile.NamedTemporaryFile("w", suffix=".cc", dir=folder) as file:
-        print(*source, sep="\n", file=file, flush=True)
+        print(_source(manifest, builds), file=file, flush=True)
         flags = *host.FLAGS, f"-I{folder}", f"-Wl,-soname,{linked_name}"
         run_tool(*find_compiler(), *flags, file.name, "-ldl", "-o", folder / FILE_NAME)
     for name in {linked_name, *earlier_names}:
         shutil.copy(folder / FILE_NAME, folder / name)
 
 
-def _definitions(name: str, builds: Sequence[Entry]) -> str:
-    signature = builds[0].signature
-    functions, symbols, entry = c_header.Functions(name, signature), signature.symbols(), f"entry_{name}"
-    names, values = [], []
-    for called, p in functions.parameters():
-        names.append(f'{{"{called}", "{p.dtype}", {-1 if p.shape is None else len(p.shape)}}}')
-        number = f"sizes.{p.name}" if p.name in symbols else called
-        values.append(f"{{nullptr, nullptr, double({number})}}" if p.shape is None else f"{{(void*){called}}}")
-    origins = [f'{{"{symbol}", {host.origin(*origin)}}}' for symbol, origin in symbols.items()]
-    kinds = map(host.parameter_row, signature.arguments + signature.results)
-    # Both structs are plain rows of int64_t.
-    return f"""
-constexpr tvm_vision_parameter names_{name}[] = {_braced(names)};
-static Entry& {entry}() {{
-  static Entry& entry = *new Entry{{"{name}", {json.dumps(describe_targets(builds))}, {len(signature.arguments)},
-    names_{name}, {_braced(kinds)}, {_braced(origins)}, {_braced(map(_build, builds))}}};
-  return entry;
+def declare_entry(identifier: str, name: str, signature: Signature, builds: Sequence[Entry]) -> str:
+    """The definition of an Entry of `entry.h`. Messages call it `name`."""
+    texts = json.dumps(name), json.dumps(describe_targets(builds))
+    fields = *texts, f"{identifier}_signature", len(builds), f"{identifier}_builds"
+    return (
+        f"{host.declare_signature(f'{identifier}_signature', signature)}\n"
+        f"constexpr Build {identifier}_builds[] = {braced(map(_build, builds))};\n"
+        f"static Entry {identifier} = {braced(fields)};"
+    )
+
+
+def _source(manifest: Manifest, builds: Mapping[str, Sequence[Entry]]) -> str:
+    definitions = "\n".join(_definitions(name, own) for name, own in builds.items())
+    listed = [_listed(name, manifest.identity(name), own[0].signature) for name, own in builds.items()]
+    return f"""#include "dispatch.h"
+{definitions}
+constexpr tvm_vision_entry kEntries[] = {braced([*listed, "{}"])};
+const tvm_vision_entry* tvm_vision_entries() {{ return kEntries; }}
+Status tvm_vision_entry_result_shapes(const tvm_vision_entry* entry, const Value* values, int64_t* extents) {{
+  Entry* const entries[] = {braced([*(f"&entry_{name}::entry" for name in builds), "nullptr"])};
+  return result_shapes_of(entry, kEntries, entries, values, extents);
 }}
-{functions.result_shapes()} {{ return {entry}().result_shapes((int64_t*)&sizes, (int64_t*)shapes); }}
-{functions.scratch_bytes()} {{ return {entry}().scratch_bytes(device, (int64_t*)&sizes, nullptr, bytes); }}
+"""
+
+
+def _definitions(name: str, builds: Sequence[Entry]) -> str:
+    # Earlier releases declared no ranges, and a name may have libraries of several releases.
+    signature = max((e.signature for e in builds), key=lambda s: any(p.range != Range() for p in s.arguments))
+    functions = c_header.Functions(name, signature)
+    parameters = [parameter._replace(label=called) for called, parameter in functions.parameters()]
+    count = len(signature.arguments)
+    labelled = signature._replace(arguments=tuple(parameters[:count]), results=tuple(parameters[count:]))
+    listed = [braced([f'"{p.called}"', f'"{p.dtype}"', -1 if p.shape is None else len(p.shape)]) for p in parameters]
+    values = [_value(parameter, signature) for parameter in parameters]
+    call = f"CCall{{entry_{name}::entry, (int64_t*)&sizes"  # The sizes and the shapes are plain rows of int64_t.
+    return f"""
+namespace entry_{name} {{
+{declare_entry("entry", name, labelled, builds)}
+constexpr tvm_vision_parameter listed[] = {braced(listed)};
+}}
+{functions.result_shapes()} {{ return {call}}}.result_shapes((int64_t*)shapes); }}
+{functions.scratch_bytes()} {{ return {call}}}.scratch_bytes(device, bytes); }}
 {functions.run()} {{
-  const Value all_values[] = {_braced(values)};
-  return {entry}().run(device, (int64_t*)&sizes, all_values, scratch, scratch_bytes, stream);
+  const Value all_values[] = {braced(values)};
+  return {call}, all_values}}.run(device, scratch, scratch_bytes, stream);
 }}"""
+
+
+def _value(parameter: Parameter, signature: Signature) -> str:
+    """A `tvm_vision_value` from the parameters of an entry's `run`."""
+    if parameter.shape is not None:
+        return f"{{(void*){parameter.called}}}"
+    number = f"sizes.{parameter.name}" if parameter.name in signature.symbols() else parameter.called
+    return f"{{nullptr, nullptr, double({number})}}"
 
 
 def _build(entry: Entry) -> str:
     runs_on = capabilities(entry.target) or [0]
-    least = _braced(map(str, (runs_on[0], *entry.needs)))
-    return _braced([json.dumps(entry.library), least, str(runs_on[-1])])
+    return braced([json.dumps(entry.library), braced([runs_on[0], *entry.needs]), runs_on[-1]])
 
 
-def _listed(name: str, identity: str, entry: Entry) -> str:
-    counts = len(entry.signature.arguments), len(entry.signature.results)
-    return f'listed<entry_{name}>("{name}", "{identity}", {counts[0]}, {counts[1]}, names_{name}), '
-
-
-def _braced(items: Iterable[str]) -> str:
-    return f"{{{', '.join(items)}}}"
+def _listed(name: str, identity: str, signature: Signature) -> str:
+    counts = f"{len(signature.arguments)}, {len(signature.results)}"
+    return f'listed<entry_{name}::entry>("{name}", "{identity}", {counts}, entry_{name}::listed)'

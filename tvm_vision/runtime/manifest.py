@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .fit import Needs, preference
-from .signature import Parameter, Requirement, Signature
+from .signature import Parameter, Range, Requirement, Signature
 
 FORMAT = 2
 """Format 1 has one target for the whole folder, and no requirements, access or labels in its signatures."""
@@ -122,9 +123,17 @@ def _signature(fields: Any) -> Signature:
     return signature
 
 
-def _parameter(name: str, dtype: str, shape: list[str] | None, access: str = "compact", label: str = "") -> Parameter:
+def _parameter(
+    name: str, dtype: str, shape: list[str] | None, access: str = "compact", label: str = "", range: Any = ()
+) -> Parameter:
     sizes = None if shape is None else tuple(map(_text, shape))
-    return Parameter(_name(name), _name(dtype), sizes, _text(access), _text(label))
+    return Parameter(_name(name), _name(dtype), sizes, _text(access), _text(label), _range(**dict(range)))
+
+
+def _range(least: float | None = None, most: float | None = None, allows_nan: bool = True) -> Range:
+    if not all(bound is None or math.isfinite(bound) for bound in (least, most)):
+        raise ValueError(f"expected a finite range, got {least} to {most}")
+    return Range(least, most, bool(allows_nan))
 
 
 def _requirement(holds: str, message: str, values: list[str]) -> Requirement:

@@ -19,6 +19,22 @@ _LOGIC = (ast.IfExp, ast.BoolOp, ast.boolop, ast.Not, ast.Compare, ast.Eq, ast.N
 _FUNCTIONS = {"min": min, "max": max}
 
 
+class Range(NamedTuple):
+    """The values that a scalar may have. The defaults allow any, as libraries compiled without ranges do."""
+
+    least: float | None = None
+    most: float | None = None
+    allows_nan: bool = True
+
+    def check(self, name: str, value: float) -> None:
+        if value != value and not self.allows_nan:
+            raise ValueError(f"{name}: expected a number, got nan")
+        if self.least is not None and value < self.least:
+            raise ValueError(f"{name}: expected at least {self.least}, got {value}")
+        if self.most is not None and value > self.most:
+            raise ValueError(f"{name}: expected at most {self.most}, got {value}")
+
+
 class Parameter(NamedTuple):
     name: str
     dtype: str
@@ -27,6 +43,7 @@ class Parameter(NamedTuple):
     access: str = "compact"
     """A tensor may also be "strided", or a "constant": finite numbers that may come from the host."""
     label: str = ""
+    range: Range = Range()
 
     @property
     def called(self) -> str:
@@ -76,6 +93,8 @@ class Signature(NamedTuple):
         known: dict[str, int] = {}
         for parameter, argument in zip(self.arguments, arguments, strict=True):
             if parameter.shape is None:
+                if isinstance(argument, int | float):
+                    parameter.range.check(parameter.called, argument)
                 known |= {parameter.name: int(argument)} if isinstance(argument, int) else {}
                 continue
             check_shape(parameter.called, argument.shape, [_expected(size, known) for size in parameter.shape])

@@ -1,6 +1,8 @@
 """The host code that every module has around TVM's `main`: the headers here, and tables made from its signature."""
 
 import ast
+import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import tvm_ffi
@@ -44,7 +46,6 @@ def _tables(signature: Signature) -> str:
     """What `signature.h` leaves to be defined."""
     parameters, symbols = signature.arguments + signature.results, signature.symbols()
     numbers = {name: number for number, name in enumerate(symbols)}
-    origins = [origin(*found) for found in symbols.values()]
 
     def translated(formula: str) -> str:
         return _translate(ast.parse(formula, mode="eval").body, numbers)
@@ -63,24 +64,43 @@ def _tables(signature: Signature) -> str:
             steps.append(fits(parameter.called, *shape))
     steps += [fits("the working memory for these sizes", translated(size)) for size in signature.temporaries]
     body = "\n  ".join([*steps, f"plan.scratch = {translated(signature.scratch)};", "return true;"])
+    planner = f"static bool make_plan(const Size* symbols, Plan& plan) {{\n  {body}\n}}"
+    return f"{declare_signature('kSignature', signature)}\n{planner}"
+
+
+def declare_signature(name: str, signature: Signature) -> str:
+    """The definition of a Signature of `signature.h`."""
+    parameters = [_parameter_row(parameter) for parameter in signature.arguments + signature.results]
+    symbols = [
+        braced([f'"{symbol}"', argument, -1 if axis is None else axis])
+        for symbol, (argument, axis) in signature.symbols().items()
+    ]
+    fields = len(signature.arguments), len(parameters), len(symbols), f"{name}_parameters", f"{name}_symbols"
     return (
-        f"constexpr int kArguments = {len(signature.arguments)};\n"
-        f"constexpr Parameter kParameters[] = {{{', '.join(map(parameter_row, parameters))}}};\n"
-        f"constexpr Origin kOrigins[] = {{{', '.join(origins)}}};\n"
-        f"static bool make_plan(const Size* symbols, Plan& plan) {{\n  {body}\n}}"
+        f"constexpr Parameter {name}_parameters[] = {braced(parameters)};\n"
+        f"constexpr Symbol {name}_symbols[] = {braced(symbols)};\n"
+        f"constexpr Signature {name} = {braced(fields)};"
     )
 
 
-def origin(argument: int, axis: int | None) -> str:
-    """An Origin of `signature.h`."""
-    return f"{{{argument}, {-1 if axis is None else axis}}}"
+def braced(items: Iterable[object]) -> str:
+    """A C++ initializer list."""
+    return f"{{{', '.join(map(str, items))}}}"
 
 
-def parameter_row(parameter: Parameter) -> str:
-    """A Parameter of `signature.h`."""
+def _parameter_row(parameter: Parameter) -> str:
     dtype = tvm_ffi.dtype(parameter.dtype)
     kind = parameter.access if parameter.shape is not None else "integer" if "int" in parameter.dtype else "real"
-    return f"{{k{kind.title()}, {{{int(dtype.type_code)}, {dtype.bits}, 1}}, {len(parameter.shape or ())}}}"
+    element = braced([int(dtype.type_code), dtype.bits, 1])
+    row = [json.dumps(parameter.called), f"k{kind.title()}", element, len(parameter.shape or ())]
+    return braced([*row, _range(parameter, kind == "integer")])
+
+
+def _range(parameter: Parameter, is_integer: bool) -> str:
+    least, most, allows_nan = parameter.range
+    lowest, highest = ("INT32_MIN", "INT32_MAX") if is_integer else ("-kUnbounded", "kUnbounded")
+    bounds = lowest if least is None else float(least), highest if most is None else float(most)
+    return braced([*bounds, int(allows_nan and not is_integer)])
 
 
 def _translate(node: ast.expr, symbols: dict[str, int]) -> str:

@@ -2,7 +2,7 @@
 //
 // It checks the arguments, takes scratch memory from their library's allocator, sends constants after them to the
 // device, and runs `main`. `stream` may be None for tvm-ffi's current one, and `scratch` for that allocator's. If the
-// last result, a single int32, is None, the call waits for it and returns it as a uint32. It remembers nothing.
+// last result, a single int32, is None, the call synchronizes and returns it as a uint32. It keeps no state.
 //
 // A negative number says why nothing was run: it is an Outcome, or else the words of scratch to call again with.
 #pragma once
@@ -13,8 +13,9 @@
 extern "C" int __tvm_ffi_main(void* self, void* arguments, int32_t count, void* result);
 
 namespace {
-constexpr int kCount = sizeof kParameters / sizeof *kParameters, kSymbols = sizeof kOrigins / sizeof *kOrigins;
-static_assert(kCount <= kMostParameters, "an operator has too many arguments");
+constexpr int kCount = kSignature.parameter_count, kArguments = kSignature.argument_count;
+constexpr const Parameter* kParameters = kSignature.parameters;
+static_assert(kCount <= kMostParameters && kSignature.symbol_count <= kMostSymbols, "too many arguments");
 
 enum Outcome { kDone = 0, kRefused = -1, kNeedsCompactCopies = -2 };
 
@@ -24,13 +25,6 @@ DLTensor* tensor_in(const TVMFFIAny& value) {
   return is_pointer ? static_cast<DLTensor*>(value.v_ptr) : nullptr;
 }
 
-int64_t elements_of(const DLTensor& tensor) {
-  int64_t elements = 1;
-  for (int axis = 0; axis < tensor.ndim; ++axis) elements *= tensor.shape[axis];
-  return elements;
-}
-
-size_t bytes_of(const DLTensor& tensor) { return elements_of(tensor) * (tensor.dtype.bits / 8); }
 size_t padded(size_t bytes) { return (bytes + 127) / 128 * 128; }
 
 template <class Real> bool are_finite(const DLTensor& tensor) {
@@ -59,24 +53,20 @@ class Call {
  public:
   // Takes in the arguments and the results.
   Outcome admit(const TVMFFIAny* given) {
+    Value plain[kCount];
     for (int i = 0; i < kCount; ++i)
-      if (!admit_kind(i, given[i])) return kRefused;
-    Size symbols[kSymbols];
-    for (int i = 0; i < kSymbols; ++i) {
-      auto [argument, axis] = kOrigins[i];
-      symbols[i] = axis < 0 ? values[argument].v_int64 : tensors[argument].shape[axis];
-    }
-    if (!make_plan(symbols, plan)) return kRefused;
+      if (!admit_kind(i, given[i], plain[i])) return kRefused;
+    if (!kSignature.plan_values(make_plan, plain, kCount, plan) || !kSignature.check_reals(plain, plan))
+      return kRefused;
     Outcome outcome = kDone;
     for (int i = 0; i < kCount && outcome != kRefused; ++i)
-      if (kParameters[i].kind >= kCompact) outcome = admit_tensor(i) ?: outcome;
+      if (!kParameters[i].is_scalar()) outcome = admit_tensor(i) ?: outcome;
     return outcome;
   }
 
   DLDevice device() const { return tensors[0].device; }
 
-  // The formula for `main` is never less than 1, so that there is always an address. That word goes unused.
-  int64_t scratch_words() const { return constant_bytes / 8 + (plan.scratch > 1 ? plan.scratch : 0); }
+  int64_t scratch_words() const { return constant_bytes / 8 + plan.used_scratch_words(); }
 
   int run(void* stream, void* scratch, Borrowed& borrowed, int64_t& length) {
     device::Scope scope(device().device_id, stream);
@@ -96,12 +86,14 @@ class Call {
   }
 
  private:
-  bool admit_kind(int i, const TVMFFIAny& value) {
+  bool admit_kind(int i, const TVMFFIAny& value, Value& plain) {
     const Parameter& parameter = kParameters[i];
     values[i] = value;
     bool is_integer = value.type_index == kTVMFFIInt || value.type_index == kTVMFFIBool;
-    if (parameter.kind == kInteger) return is_integer && value.v_int64 == int32_t(value.v_int64);
-    if (parameter.kind == kReal) return is_integer || value.type_index == kTVMFFIFloat;
+    if (parameter.is_scalar()) {
+      plain.number = is_integer ? value.v_int64 : value.v_float64;
+      return is_integer || (parameter.kind == kReal && value.type_index == kTVMFFIFloat);
+    }
     DLTensor& tensor = tensors[i];
     if (const DLTensor* given = tensor_in(value)) {
       tensor = *given;
@@ -117,16 +109,12 @@ class Call {
     tensor.byte_offset = 0;
     if (tensor.device.device_type == kDLCUDAManaged) tensor.device.device_type = kDLCUDA;
     if (tensor.device.device_type == kDLCUDAHost || tensor.device.device_type == kDLCPU) tensor.device = {kDLCPU, 0};
-    if (tensor.ndim != parameter.rank || memcmp(&tensor.dtype, &parameter.dtype, sizeof tensor.dtype)) return false;
-    for (int axis = 0; axis < tensor.ndim; ++axis)
-      if (tensor.shape[axis] > kMostElements) return false;
-    return true;
+    plain.shape = tensor.shape;
+    return tensor.ndim == parameter.rank && !memcmp(&tensor.dtype, &parameter.dtype, sizeof tensor.dtype);
   }
 
   Outcome admit_tensor(int i) {
     DLTensor& tensor = tensors[i];
-    for (int axis = 0; axis < tensor.ndim; ++axis)
-      if (tensor.shape[axis] != plan.shapes[i][axis]) return kRefused;
     bool is_host_constant = kParameters[i].kind == kConstant && tensor.device.device_type == kDLCPU;
     bool is_here = tensor.device.device_type == device::kType && tensor.device.device_id == device().device_id;
     if (!(is_here || is_host_constant) || (!tensor.data && elements_of(tensor))) return kRefused;

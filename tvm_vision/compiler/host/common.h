@@ -6,7 +6,7 @@
 
 typedef enum {
   TVM_VISION_OK,
-  TVM_VISION_BAD_ARGUMENT, /* A size or a pointer is wrong, or the scratch memory is too small. Nothing was run. */
+  TVM_VISION_BAD_ARGUMENT, /* A size, number or pointer is wrong, or scratch memory is short. Nothing was run. */
   TVM_VISION_NO_CODE,      /* The folder has no library that this device can run. */
   TVM_VISION_FAILED        /* The driver or the system has refused something. */
 } tvm_vision_code;
@@ -31,7 +31,8 @@ typedef struct {
   double number;
 } tvm_vision_value;
 
-/* `parameters` and `values` list the arguments, then the results. `scratch_bytes` reads only the arguments. */
+/* `parameters` and `values` list the arguments, then the results. `scratch_bytes` reads only the arguments.
+ * Programs step through an array of these, so it never gains a field. */
 typedef struct tvm_vision_entry {
   const char* name;
   const char* id; /* It changes with the entry's libraries. */
@@ -46,3 +47,8 @@ typedef struct tvm_vision_entry {
 const tvm_vision_entry* tvm_vision_entries(void);
 
 #endif
+
+/* Writes the sizes of the results' axes to `extents`, one result after another. It reads only the arguments.
+ * Take it from the same library as `entry`. */
+tvm_vision_status tvm_vision_entry_result_shapes(const tvm_vision_entry* entry, const tvm_vision_value* values,
+                                                 int64_t* extents);

@@ -75,3 +75,8 @@ int (*__TVMBackendParallelLaunch)(Task, void*, int) = launch;
 void* (*__TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) = allocate;
 int (*__TVMBackendFreeWorkspace)(int, int, void*) = release;
 }
+
+// A host with a thread pool of its own, such as onnxruntime, runs the parallel loops on that.
+extern "C" TVM_FFI_DLL_EXPORT void tvm_vision_module_use_threads(int (*launcher)(Task, void*, int)) {
+  __TVMBackendParallelLaunch = launcher;
+}

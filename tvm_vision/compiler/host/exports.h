@@ -1,4 +1,4 @@
-// What a module exports for `dispatch.h`, besides `call`.
+// What a module exports for `entry.h`, besides `call`.
 #pragma once
 #include "signature.h"
 
