@@ -63,6 +63,8 @@ class Inputs:
         self.labels: dict[str, str] = {}
         self.strides: dict[str, list[tirx.Var]] = {}
         """Those of each "strided" tensor, in elements, for a program that works out its own addresses."""
+        self.ranges: dict[str, tuple[float | None, float | None, bool]] = {}
+        """Each scalar's minimum, its maximum, and whether it may be NaN."""
         self._sizes: dict[str, tirx.Var] = {}
 
     def tensor(
@@ -80,7 +82,15 @@ class Inputs:
         return self.arguments[-1]
 
     def table(
-        self, name: str, rows: str | int, columns: int, dtype: str | None, scalar_type: str, label: str = ""
+        self,
+        name: str,
+        rows: str | int,
+        columns: int,
+        dtype: str | None,
+        scalar_type: str,
+        label: str = "",
+        *,
+        least: float | None = None,
     ) -> "te.Tensor | ScalarTable":
         """A small constant. With no `dtype` it comes as a scalar for each number, which saves a copy to the GPU.
 
@@ -89,19 +99,23 @@ class Inputs:
         if dtype:
             return self.tensor(name, [rows, columns], dtype, "constant", label=label)
         count = columns if isinstance(rows, str) else rows * columns
-        return ScalarTable([self.scalar(f"{name}_{i}", scalar_type) for i in range(count)], columns)
+        return ScalarTable([self.scalar(f"{name}_{i}", scalar_type, least) for i in range(count)], columns)
 
     def require(self, holds: Expr, message: str, *values: Expr) -> None:
         """Refuses calls whose sizes do not meet a condition."""
         self.requirements.append(Requirement(as_expr(holds), message, tuple(map(as_expr, values))))
 
-    def scalar(self, name: str, dtype: str) -> tirx.Var:
+    def scalar(
+        self, name: str, dtype: str, least: float | None = None, most: float | None = None, *, allows_nan: bool = False
+    ) -> tirx.Var:
+        """A scalar argument. A call is refused if it is outside the inclusive range, or NaN without `allows_nan`."""
         self.arguments.append(tirx.Var(name, dtype))
+        self.ranges[name] = least, most, allows_nan
         return self.arguments[-1]
 
-    def count(self, name: str, at_most: Expr = None) -> Expr:
-        """An integer argument that sizes a result, held within its range whatever the caller passes."""
-        count = tirx.max(self.scalar(name, "int32"), 0)
+    def count(self, name: str, at_most: Expr = None, least: int = 0) -> Expr:
+        """An integer argument that sizes a result. It is also clamped, because a graph calls `main` unchecked."""
+        count = tirx.max(self.scalar(name, "int32", least), 0)
         return count if at_most is None else tirx.min(count, at_most)
 
 

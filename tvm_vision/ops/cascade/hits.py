@@ -47,7 +47,7 @@ class Stages:
         def branches() -> tuple[te.Tensor, te.Tensor]:
             return table("children", "int32", 2, "nodes"), table("leaves", "float32", 2, "nodes")
 
-        window = inputs.count("window_width"), inputs.count("window_height")
+        window = inputs.count("window_width", least=1), inputs.count("window_height", least=1)
         starts = table("stage_starts", "int32", "stage_bounds")
         stages = starts, table("stage_thresholds", "float32", "stages"), table("any_order", "int32", "stages")
         rectangles = table("rectangles", "int32", 1 if lbp else RECTANGLES, "nodes")
@@ -209,6 +209,6 @@ def crop_windows(inputs: Inputs, schedule: Schedule) -> Results:
     """[K, height, width]: the windows whose first pixels are at `origins` [K, 2], as x and y."""
     image = inputs.tensor("image", ["rows", "columns"], "uint8")
     origins = inputs.tensor("origins", ["count", 2], "int32")
-    width, height = inputs.count("window_width"), inputs.count("window_height")
+    width, height = inputs.count("window_width", least=1), inputs.count("window_height", least=1)
     shape = origins.shape[0], height, width
     return {"windows": te.compute(shape, lambda k, y, x: image[origins[k, 1] + y, origins[k, 0] + x], "windows")}

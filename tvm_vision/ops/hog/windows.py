@@ -126,7 +126,7 @@ def _with_geometry(definition: Definition) -> Definition:
 
 def _blocks_of_batch(inputs: Inputs, geometry: Geometry, channels: int, planar: bool) -> Blocks:
     image = inputs.tensor("image", ["batch", "height", "width", channels], "uint8")
-    threshold = inputs.scalar("l2hys_threshold", "float32")
+    threshold = inputs.scalar("l2hys_threshold", "float32", least=0)
     return Blocks(image, geometry, threshold, planar, 0, lambda _, x: x >= image.shape[2] // 4 * 4)
 
 
@@ -179,7 +179,9 @@ def hog_detect_batch(
     batch, height, width, _ = frames.shape
     pyramid = Pyramid.declare(inputs, frames, min(channels, 3), packed=channels > 1)
     grids = Grids.declare(inputs, "float64")
-    blocks = _blocks_of_atlas(pyramid, schedule(pyramid), geometry, inputs.scalar("l2hys_threshold", "float32"))
+    blocks = _blocks_of_atlas(
+        pyramid, schedule(pyramid), geometry, inputs.scalar("l2hys_threshold", "float32", least=0)
+    )
     scores, threshold = _scores(inputs, schedule, blocks, svm_dtype), inputs.scalar("hit_threshold", "float32")
 
     def score(b: Expr, grid: Grid, row: Expr, column: Expr) -> Expr:

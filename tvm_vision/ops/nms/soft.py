@@ -120,7 +120,12 @@ def soft_nms(
     boxes = corners(inputs.tensor("boxes", ["n", box_columns(box_format)], box_dtype, "strided"), box_format, dtype)
     scores = listed("scores", score_dtype, dtype)
     groups = listed("idxs", idx_dtype, group_type(idx_dtype)) if idx_dtype else None
-    sigma = inputs.scalar("sigma", dtype) if method == "gaussian" else None
-    overlap = Overlap.of(box_format, inputs.scalar("iou_threshold", dtype) if sigma is None else cast(0, dtype))
-    threshold, limit = inputs.scalar("score_threshold", dtype), inputs.count("max_output", at_most=scores.shape[0])
+    sigma = inputs.scalar("sigma", dtype, least=1e-30) if method == "gaussian" else None
+    overlap = Overlap.of(
+        box_format, inputs.scalar("iou_threshold", dtype, least=0) if sigma is None else cast(0, dtype)
+    )
+    threshold, limit = (
+        inputs.scalar("score_threshold", dtype, allows_nan=True),
+        inputs.count("max_output", at_most=scores.shape[0]),
+    )
     return schedule(SoftSuppress(boxes, scores, groups, overlap, sigma, threshold, limit))

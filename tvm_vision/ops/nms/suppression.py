@@ -28,8 +28,8 @@ class Selection:
     def declare(
         cls, inputs: Inputs, dtype: str, offset: int = 0, box_format: str = "xyxy", class_dtype: str | None = None
     ) -> "Selection":
-        overlap = Overlap.of(box_format, inputs.scalar("iou_threshold", dtype), offset)
-        threshold = inputs.scalar("score_threshold", dtype)
+        overlap = Overlap.of(box_format, inputs.scalar("iou_threshold", dtype, least=0), offset)
+        threshold = inputs.scalar("score_threshold", dtype, allows_nan=True)
         limits = inputs.count("max_per_class"), inputs.count("max_output")
         return cls(overlap, threshold, *limits, declare_classes(inputs, class_dtype))
 
@@ -154,8 +154,8 @@ def _suppress_list(
     groups = None
     if idx_dtype:
         groups = _one_image(inputs.tensor("idxs", ["n"], idx_dtype, "strided"), group_type(idx_dtype))
-    overlap = Overlap.of(box_format, inputs.scalar("iou_threshold", dtype), offset)
-    threshold = inputs.scalar("score_threshold", dtype)
+    overlap = Overlap.of(box_format, inputs.scalar("iou_threshold", dtype, least=0), offset)
+    threshold = inputs.scalar("score_threshold", dtype, allows_nan=True)
     limit = inputs.count("max_output", at_most=boxes.shape[0])
     indices, count = schedule(Suppress(_one_image(boxes, dtype), scores, threshold, overlap, limit, groups))
     return {"indices": indices, "count": count}

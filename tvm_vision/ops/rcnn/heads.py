@@ -53,7 +53,10 @@ def fpn_proposal(
     cells = [x.shape[2] * x.shape[3] for x in logits]
     anchors = inputs.tensor("anchors", [per_cell * sum(cells), 4], anchor_dtype)
     coder = BoxCoder.declare(inputs, batch, wide, size_dtype)
-    overlap, threshold = Overlap(inputs.scalar("iou_threshold", wide)), inputs.scalar("score_threshold", wide)
+    overlap, threshold = (
+        Overlap(inputs.scalar("iou_threshold", wide, least=0)),
+        inputs.scalar("score_threshold", wide, allows_nan=True),
+    )
     min_size, top_k, rows = inputs.scalar("min_size", wide), inputs.count("top_k"), inputs.count("max_output")
 
     def logit_at(b: Expr, level: Expr, position: Expr) -> Expr:

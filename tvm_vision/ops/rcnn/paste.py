@@ -129,6 +129,6 @@ def paste_masks(
     masks = inputs.tensor("masks", ["k", "side", "side"], dtype, "strided")
     boxes = inputs.tensor("boxes", ["k", 4], box_dtype, "strided")
     inputs.require(masks.shape[1] > 0, "masks: expected at least one cell, got {} x {}", *masks.shape[1:])
-    size = Pair(inputs.count("image_width"), inputs.count("image_height"))
-    threshold = tirx.max(inputs.scalar("threshold", compute_type(dtype)), 0) if has_threshold else None
+    size = Pair(inputs.count("image_width", least=1), inputs.count("image_height", least=1))
+    threshold = tirx.max(inputs.scalar("threshold", compute_type(dtype), least=0), 0) if has_threshold else None
     return {"pasted": schedule(PasteMasks(masks, boxes, size, threshold))}

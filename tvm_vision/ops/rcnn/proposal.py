@@ -25,8 +25,8 @@ def proposal(
     bbox_pred = inputs.tensor("bbox_pred", [batch, 4 * count, height, width], dtype)
     im_info = inputs.tensor("im_info", [batch, 3], info_dtype, "constant")
     anchors = inputs.tensor("anchors", [count, 4], wide, "constant")
-    stride = inputs.scalar("feature_stride", wide)
-    overlap = Overlap(inputs.scalar("threshold", wide), offset=1)
+    stride = inputs.scalar("feature_stride", wide, least=1)
+    overlap = Overlap(inputs.scalar("threshold", wide, least=0), offset=1)
     n = height * width * count
     first, post = inputs.count("rpn_pre_nms_top_n", at_most=n), inputs.count("rpn_post_nms_top_n")
     min_size = inputs.scalar("rpn_min_size", wide)

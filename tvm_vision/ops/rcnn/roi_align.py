@@ -173,8 +173,8 @@ def _boxes(inputs: Inputs, batch: Expr, dtype: str, lists: int, padded: bool) ->
 
 
 def _pool(inputs: Inputs, schedule: Schedule, pyramid: Pyramid, boxes: BoxSource) -> Results:
-    height, width = inputs.count("output_height"), inputs.count("output_width")
-    ratio, aligned = inputs.scalar("sampling_ratio", "int32"), inputs.scalar("aligned", "int32")
+    height, width = inputs.count("output_height", least=1), inputs.count("output_width", least=1)
+    ratio, aligned = inputs.scalar("sampling_ratio", "int32", -1024, 1024), inputs.scalar("aligned", "int32")
     return {"pooled": schedule(PoolRois(pyramid, boxes, Pair(width, height), ratio, aligned != 0))}
 
 

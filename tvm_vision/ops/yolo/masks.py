@@ -136,6 +136,6 @@ def prototype_masks(
     prototypes = inputs.tensor("prototypes", ["planes", "height", "width"], prototype_dtype)
     given = inputs.tensor("boxes", ["k", 4], box_dtype, "strided")
     require_cells(inputs, prototypes)
-    size = Pair(inputs.count("input_width"), inputs.count("input_height"))
+    size = Pair(inputs.count("input_width", least=1), inputs.count("input_height", least=1))
     boxes = corners(given, "xyxy", compute_type(coefficient_dtype, prototype_dtype, box_dtype))
     return {"masks": schedule(Masks(coefficients, prototypes, boxes, size, size, cuts_cells=True))}

@@ -114,7 +114,7 @@ def yolov10_detect(
     inputs.require(output.channels >= _FIRST_EXTRA, message, *output.x.shape)
     placement = Placement.declare(inputs, output.boxes[0], letterbox, size_dtype)
     output.require_layout(inputs, placement.input_size)
-    threshold, limit = inputs.scalar("score_threshold", output.dtype), inputs.count("max_output")
+    threshold, limit = inputs.scalar("score_threshold", output.dtype, allows_nan=True), inputs.count("max_output")
     boxes = placement.undo(output.leading_columns(), output.dtype)
     return output.best_rows(schedule, boxes, threshold, limit, declare_classes(inputs, class_dtype))
 
@@ -154,7 +154,7 @@ def yolov8_pose(
     size_dtype: str | None = "int32",
 ) -> Results:
     output = _Output.declare(inputs, dtype, nms_free, class_agnostic, multi_label)
-    points, numbers = inputs.count("points"), inputs.count("point_numbers")
+    points, numbers = inputs.count("points", least=1), inputs.count("point_numbers", least=2)
     output.require_extras(inputs, points * numbers)
     placement = Placement.declare(inputs, output.boxes[0], letterbox, size_dtype)
     output.require_layout(inputs, placement.input_size)
@@ -187,9 +187,9 @@ def yolov8_segment(
     planes = prototypes.shape[1]
     output.require_extras(inputs, planes)
     require_cells(inputs, prototypes)
-    image = Pair(inputs.count("image_width"), inputs.count("image_height")) if letterbox else None
+    image = Pair(inputs.count("image_width", least=1), inputs.count("image_height", least=1)) if letterbox else None
     sizes = None if image is None else te.compute((1, 2), lambda _, k: pick(k, image), "image_wh")
-    input_size = Pair(inputs.count("input_width"), inputs.count("input_height"))
+    input_size = Pair(inputs.count("input_width", least=1), inputs.count("input_height", least=1))
     placement = Placement(letterbox, input_size, sizes, inputs.scalar("clip", "int32"))
     output.require_layout(inputs, placement.input_size)
     selection = Selection.declare(inputs, output.dtype, class_dtype=class_dtype)
