@@ -5,8 +5,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import tvm_vision as tv
 from tests import c
 from tests.backends import needs_gpu
 from tvm_vision.cli import main
@@ -107,6 +109,27 @@ def test_wrong_calls_get_a_status_and_a_message(run):
     }
     lines = run(NMS + "\n".join(cases))
     assert [line[: len(start)] for line, start in zip(lines, cases.values(), strict=True)] == list(cases.values())
+
+
+def test_numbers_out_of_range_are_refused(run, compiled):
+    call = "say(tvm_vision_nms_run(device, sizes, boxes[0], scores, %s, NAN, indices, &count, scratch, bytes, NULL));"
+    body = call % "NAN" + call % "-0.5f" + "sizes.max_output = -1;" + call % "0.5f"
+    body += "tvm_vision_nms_shapes shapes; say(tvm_vision_nms_result_shapes(sizes, &shapes));"
+    messages = {
+        (np.nan, 100): "iou_threshold: expected a number, got nan",
+        (-0.5, 100): "iou_threshold: expected at least 0, got -0.5",
+        (0.5, -1): "max_output: expected at least 0, got -1",
+    }
+    assert run(NMS + body) == [f"1 {message}" for message in (*messages.values(), messages[0.5, -1])]
+    for (iou_threshold, max_output), message in messages.items():
+        with pytest.raises(ValueError, match=message):
+            tv.load(compiled)["nms"](np.zeros((3, 4), "f"), np.zeros(3, "f"), iou_threshold, np.nan, max_output)
+
+
+def test_only_a_score_threshold_may_be_nan_and_no_iou_threshold_is_negative():
+    scalars = [p for name in DEFINITIONS for p in interface(Variant(name)).arguments if p.shape is None]
+    assert {p.name for p in scalars if p.range.allows_nan} == {"score_threshold"}
+    assert {p.range.least for p in scalars if p.name in ("iou_threshold", "max_output", "max_per_class")} == {0}
 
 
 def test_entries_can_be_listed_and_called_by_name(run):

@@ -20,7 +20,7 @@ from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, product, sub
 from tvm_vision.language.stages import is_inlined, stages_behind
 from tvm_vision.lifetime import uninterrupted
 from tvm_vision.ops import DEFINITIONS
-from tvm_vision.runtime.signature import SCRATCH_DTYPE, Parameter, Requirement, Signature
+from tvm_vision.runtime.signature import SCRATCH_DTYPE, Parameter, Range, Requirement, Signature
 from tvm_vision.schedules.base import TargetSchedule
 from tvm_vision.schedules.cpu import CpuSchedule
 
@@ -79,7 +79,11 @@ def interface(variant: Variant) -> Signature:
 def _signature(inputs: Inputs, results: Results) -> Signature:
     def argument(value: te.Tensor | tirx.Var) -> Parameter:
         plain = _describe(value.name, value)
-        return plain._replace(access=inputs.access.get(plain.name, "compact"), label=inputs.labels.get(plain.name, ""))
+        return plain._replace(
+            access=inputs.access.get(plain.name, "compact"),
+            label=inputs.labels.get(plain.name, ""),
+            range=Range(*inputs.ranges.get(plain.name, ())),
+        )
 
     return Signature(
         arguments=tuple(map(argument, inputs.arguments)),

@@ -122,7 +122,8 @@ def table_nms(
     data = inputs.tensor("data", ["batch", "n", "columns"], dtype)
     wide, (batch, n, _) = compute_type(dtype), data.shape
     valid_count, names = inputs.tensor("valid_count", [batch], "int32"), inputs.tensor("indices", [batch, n], "int32")
-    overlap, threshold = Overlap(inputs.scalar("iou_threshold", wide)), inputs.scalar("score_threshold", wide)
+    overlap = Overlap(inputs.scalar("iou_threshold", wide, least=0))
+    threshold = inputs.scalar("score_threshold", wide)
     first = inputs.count("top_k", at_most=n)
     limit = inputs.count("max_output", at_most=first)
 
