@@ -8,6 +8,8 @@ from tvm_vision.selfcheck.samples import random_image
 
 SIZES = [(333, 150), (160, 96), (320, 192), (480, 270), (37, 91), (1, 1), (700, 2), (3, 500), (161, 97)]
 
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 
 def noise(rng, width, height):
     return rng.integers(256, size=(height, width, 3), dtype="uint8")
@@ -38,6 +40,31 @@ def test_a_list_of_different_sizes(once, rng, convention, dtype):
         once.check("letterbox", some, (150, 99), letterbox=convention, dtype=dtype)
 
 
+def test_antialiasing_is_pytorchs(either, rng):
+    options = {"letterbox": "stretch", "mean": MEAN, "std": STD, "antialias": True}
+    for size in SIZES:
+        image = noise(rng, *size)
+        rgb = torch.from_numpy(image).permute(2, 0, 1).flip(0)[None].double() / 255
+        resized = torch.nn.functional.interpolate(rgb, (67, 131), mode="bilinear", antialias=True)
+        expected = (resized.numpy() - np.reshape(MEAN, (3, 1, 1))) / np.reshape(STD, (3, 1, 1))
+        np.testing.assert_allclose(either.letterbox(image, (131, 67), **options), expected, atol=1e-5)
+
+
+def test_a_grey_image_fills_three_normalized_planes(once, rng):
+    images = [noise(rng, 333, 150)[..., 0], noise(rng, 37, 91)[..., :1]]
+    found = once.check("letterbox", images, (64, 48), scale=1, mean=(1, 2, 3), std=2)
+    assert found[0, :, 0, 0].tolist() == [56.5, 56, 55.5]
+    once.check("letterbox", images, (64, 48), std=np.float32(STD), swap_rb=False)
+
+
+def test_bgra_to_grey_is_opencvs(once, rng):
+    image = rng.integers(256, size=(40, 50, 4), dtype="uint8")
+    for swap_rb, code in ((True, cv2.COLOR_BGRA2GRAY), (False, cv2.COLOR_RGBA2GRAY)):
+        found = once.check("letterbox", image, (50, 40), channels=1, scale=1, swap_rb=swap_rb)
+        np.testing.assert_array_equal(found, cv2.cvtColor(image, code)[None, None])
+    once.check("letterbox", image, (33, 33), channels=1)
+
+
 def test_one_image_stretched(once, rng):
     assert once.check("letterbox", noise(rng, 50, 20), (31, 64), letterbox="stretch").shape == (1, 3, 64, 31)
 
@@ -61,11 +88,26 @@ def test_a_list_in_a_pytorch_graph(rng):
     assert torch.equal(torch.compile(fit, backend="eager", fullgraph=True)(images), fit(images))
 
 
+def test_normalizing_and_channels_in_a_pytorch_graph(rng):
+    def preprocess(colour, bgra):
+        options = {"letterbox": "stretch", "mean": MEAN, "std": STD, "antialias": True}
+        return tv.letterbox(colour, (31, 20), **options), tv.letterbox(bgra, (31, 20), channels=1)
+
+    images = [torch.from_numpy(random_image(rng, 50, 40, channels)) for channels in (3, 4)]
+    compiled = torch.compile(preprocess, backend="eager", fullgraph=True, dynamic=True)
+    assert all(map(torch.equal, compiled(*images), preprocess(*images)))
+
+
 @pytest.mark.parametrize(
     ("images", "options", "message"),
     [
         (np.zeros((1, 4, 4, 3), "float32"), {}, "images: expected one of uint8, got float32"),
-        (np.zeros((1, 3, 4, 4), "uint8"), {}, r"images: expected shape \[B, H, W, 3\]"),
+        (np.zeros((1, 3, 8, 8), "uint8"), {}, r"images: expected 1, 3 or 4 channels .* \[1, 3, 8, 8\]"),
+        (np.zeros((2, 8, 8), "uint8"), {}, "images: expected 1, 3 or 4 channels"),
+        (np.zeros((1, 1, 4, 4, 3), "uint8"), {}, r"images: expected shape \[B, H, W, 3\]"),
+        (np.zeros((4, 4, 3), "uint8"), {"mean": (1, 2)}, "mean: expected one number, or one for each of 3 channels"),
+        (np.zeros((4, 4, 3), "uint8"), {"std": (1, 0, 1)}, "std: expected numbers other than 0"),
+        (np.zeros((4, 4, 3), "uint8"), {"channels": 2}, "channels: expected one of 1, 3"),
         (np.zeros((1, 0, 4, 3), "uint8"), {}, "images: expected at least one pixel, got 4 x 0"),
         ([np.zeros((4, 4, 3), "uint8"), np.zeros((4, 4), "uint8")], {}, r"images\[1\]: expected shape"),
         ([], {}, "images: expected a list of 1 to 64 images, got 0"),

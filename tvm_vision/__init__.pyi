@@ -11,6 +11,7 @@ from .api.cascade.detect import cascade_detect_batch as cascade_detect_batch
 from .api.cascade.haar import best_stumps as best_stumps
 from .api.cascade.haar import haar_feature_set as haar_feature_set
 from .api.cascade.haar import haar_features as haar_features
+from .api.detr.detect import detr_detect as detr_detect
 from .api.hog.detect import hog_detect_batch as hog_detect_batch
 from .api.hog.params import HogParams as HogParams
 from .api.hog.windows import hog as hog

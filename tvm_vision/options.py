@@ -15,6 +15,8 @@ Activation = Literal["sigmoid", "softmax"]
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "cxcywhr"]
 Coding = Literal["deltas", "distances"]
 Decode = Literal["darknet", "v5"]
+DetrExport = Literal["probabilities", "ranked", "separate"]
+InputChannels = Literal[1, 3]
 Layout = Literal["NCHW", "NHWC"]
 Letterbox = Literal["darknet", "top_left", "ultralytics", "stretch"]
 Offset = Literal[0, 1]
@@ -27,7 +29,10 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "box_format": get_args(BoxFormat),
     "coding": get_args(Coding),
     "decode": get_args(Decode),
+    "export": get_args(DetrExport),
+    "image_channels": (1, 3, 4),
     "index_dtype": ("int64", "int32"),
+    "input_channels": get_args(InputChannels),
     "layout": get_args(Layout),
     "letterbox": get_args(Letterbox),
     "method": get_args(SoftMethod),

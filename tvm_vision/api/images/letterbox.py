@@ -1,8 +1,10 @@
 """From images to a network's input."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from tvm_vision.options import Letterbox
+from tvm_vision.options import CHOICES, InputChannels, Letterbox
+from tvm_vision.runtime.place import Place
 from tvm_vision.runtime.places import place_of
 
 from .. import checks
@@ -11,9 +13,12 @@ from ..kinds import Array, Constant, DType, Size
 from ..registry import operator
 from .placement import placement
 
+MOST_LISTED_IMAGES = 64
+
 _UINT8 = ("uint8",)
-_LIST_LENGTHS = (1, 4, 16, 64)
+_LIST_LENGTHS = (1, 4, 16, MOST_LISTED_IMAGES)
 """A list is filled up to the next of these, so that few variants serve all lengths."""
+_COLOURS = 3
 
 
 @operator
@@ -26,36 +31,97 @@ def letterbox(
     swap_rb: bool = True,
     scale: float = 1 / 255,
     dtype: DType = "float32",
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    antialias: bool = False,
+    channels: InputChannels = 3,
 ) -> Array:
-    """Fits images into a network's input. It is within one grey level of OpenCV's linear resize.
+    """Preprocesses images for a network: resizes and pads them, and gives `(pixel * scale - mean) / std`.
 
     Args:
-        images: uint8 [B, H, W, 3], or one image [H, W, 3], or a list of up to 64 images of any sizes.
+        images: uint8 [B, H, W, C], or one image [H, W, C] or [H, W], or a list of up to 64 images of any sizes. C is 1
+            for grey, 3, or 4 with an alpha channel that is ignored, and is the same for all.
         input_wh: The (width, height) of the network's input.
         letterbox: As in `unletterbox`.
-        pad: The grey level around an image.
-        swap_rb: Whether the first and last colours change places, which makes RGB from BGR.
-        scale: What every level is multiplied by, `pad` too.
+        pad: The grey level around an image. It is scaled and normalized like a pixel.
+        swap_rb: Whether the first and third colours change places, which makes RGB from BGR.
+        scale: What every pixel is multiplied by.
         dtype: The type of float to return.
+        mean: One number, or one for each channel of the result. None is 0.
+        std: One number, or one for each channel of the result. None is 1.
+        antialias: With False, the result is within one grey level of OpenCV's linear resize. With True, it is that of
+            PyTorch's bilinear `interpolate` with `antialias=True`, and is not rounded to whole levels.
+        channels: How many the result has. With 3, a grey image fills all of them. With 1, colours become grey as in
+            OpenCV's `cvtColor`: from BGR with `swap_rb`, and from RGB without.
 
     Returns:
-        [B, 3, height, width]. `unletterbox`, and the `image_wh` of the YOLO functions, lead back to the images.
+        [B, channels, height, width]. `unletterbox`, and the `image_wh` of the YOLO functions, lead back to the images.
     """
     width, height = checks.size_pair("input_wh", input_wh)
     scalars = width, height, checks.real("pad", pad), checks.flag("swap_rb", swap_rb), checks.real("scale", scale)
     if dtype not in checks.FLOATS:
         dtype = checks.choice("dtype", checks.dtype_name(dtype), checks.FLOATS)
-    if isinstance(images, (list, tuple)):
-        if not 0 < (count := len(images)) <= _LIST_LENGTHS[-1]:
-            raise ValueError(f"images: expected a list of 1 to {_LIST_LENGTHS[-1]} images, got {count}")
-        place, length = place_of(images[0], "images[0]"), next(n for n in _LIST_LENGTHS if n >= count)
-        given = [checks.tensor(place, f"images[{i}]", image, _UINT8)[0] for i, image in enumerate(images)]
-        arguments = *given, *given[:1] * (length - count), count, *scalars
-    else:
-        place = place_of(images, "images")
-        batch = checks.tensor(place, "images", images, _UINT8)[0]
-        length, arguments = (1, (batch, 1, *scalars)) if len(batch.shape) == 3 else (0, (batch, *scalars))
-    return runner(place, "letterbox", {"dtype": dtype, "letterbox": letterbox, "list_length": length}).run(arguments)[0]
+    place, given, length, image_channels = (_list if isinstance(images, (list, tuple)) else _batch)(images)
+    arguments = given + scalars
+    options = {"dtype": dtype, "letterbox": letterbox, "list_length": length}
+    is_normalized = mean is not None or std is not None
+    # An ordinary call is spared the time for these options, and keeps the variant that earlier releases compiled.
+    if is_normalized or antialias is not False or not image_channels == channels == _COLOURS:
+        channels = checks.choice("channels", channels, CHOICES["input_channels"])
+        options |= {"image_channels": image_channels, "input_channels": channels, "normalized": is_normalized}
+        options["antialias"] = checks.flag("antialias", antialias)
+        arguments += _normalization(mean, std, channels) if is_normalized else ()
+    return runner(place, "letterbox", options).run(arguments)[0]
+
+
+_Images = tuple[Place, tuple[Any, ...], int, int]
+"""Where the images are, the arguments that hold them, the variant's `list_length`, and an image's channels."""
+
+
+def _batch(images: Array) -> _Images:
+    place = place_of(images, "images")
+    batch = checks.tensor(place, "images", images, _UINT8)[0]
+    if len(shape := batch.shape) == 2:
+        return place, (place.reshape(batch, (*shape, 1)), 1), 1, 1
+    channels = _channel_count("images", shape)
+    return (place, (batch, 1), 1, channels) if len(shape) == 3 else (place, (batch,), 0, channels)
+
+
+def _list(images: Sequence[Array]) -> _Images:
+    if not 0 < (count := len(images)) <= MOST_LISTED_IMAGES:
+        raise ValueError(f"images: expected a list of 1 to {MOST_LISTED_IMAGES} images, got {count}")
+    place = place_of(images[0], "images[0]")
+    given = [checks.tensor(place, f"images[{i}]", image, _UINT8)[0] for i, image in enumerate(images)]
+    channels = 1 if len(shape := given[0].shape) == 2 else _channel_count("images[0]", shape)
+    if channels == 1:
+        given = [place.reshape(image, (*image.shape, 1)) if len(image.shape) == 2 else image for image in given]
+    length = next(n for n in _LIST_LENGTHS if n >= count)
+    return place, (*given, *given[:1] * (length - count), count), length, channels
+
+
+def _channel_count(name: str, shape: Sequence[Any]) -> int:
+    """A size that is known only when a graph runs is taken for 3, which the module then checks."""
+    if not shape or checks.is_symbol(shape[-1]) or shape[-1] == _COLOURS:
+        return _COLOURS
+    if shape[-1] not in CHOICES["image_channels"]:
+        raise ValueError(f"{name}: expected 1, 3 or 4 channels on the last axis, got shape {list(shape)}")
+    return int(shape[-1])
+
+
+def _normalization(mean: Any, std: Any, channels: int) -> tuple[float, ...]:
+    means = _for_each_channel("mean", 0.0 if mean is None else mean, channels)
+    deviations = _for_each_channel("std", 1.0 if std is None else std, channels)
+    if any(type(value) is float and value == 0 for value in deviations):
+        raise ValueError(f"std: expected numbers other than 0, got {std}")
+    return *means, *deviations
+
+
+def _for_each_channel(name: str, values: Any, channels: int) -> list[float]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    values = values if isinstance(values, (list, tuple)) else [values]
+    if len(values) not in (1, channels):
+        raise ValueError(f"{name}: expected one number, or one for each of {channels} channels, got {len(values)}")
+    return [checks.real(name, value) for value in values] * (channels // len(values))
 
 
 @operator

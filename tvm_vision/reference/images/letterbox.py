@@ -1,4 +1,4 @@
-"""Fitting images into a network's input."""
+"""Preprocessing images for a network, and the way back for boxes."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -20,13 +20,28 @@ def letterbox(
     swap_rb: bool = True,
     scale: float = 1 / 255,
     dtype: Any = "float32",
+    mean: Any = None,
+    std: Any = None,
+    antialias: bool = False,
+    channels: int = 3,
 ) -> np.ndarray:
-    images = [images] if getattr(images, "ndim", 4) == 3 else images
-    result = np.full((len(images), *input_wh[::-1], 3), pad, "float64" if np.dtype(dtype) == "float64" else "float32")
+    images = [images] if getattr(images, "ndim", 4) < 4 else images
+    wide = np.float64 if np.dtype(dtype) == "float64" else np.float32
+    result = np.full((len(images), *input_wh[::-1], channels), pad, wide)
+    resized = _antialiased if antialias else _resized
     for canvas, image in zip(result, images, strict=True):
         (left, width), (top, height) = covered(letterbox, input_wh, image.shape[1::-1])
-        canvas[top : top + height, left : left + width] = _resized(image, width, height)[..., :: -1 if swap_rb else 1]
-    return (result * result.dtype.type(scale)).transpose(0, 3, 1, 2).astype(dtype, "C")
+        canvas[top : top + height, left : left + width] = resized(_colours(image, swap_rb, channels), width, height)
+    result = (result * wide(scale) - wide(0 if mean is None else mean)) / wide(1 if std is None else std)
+    return result.transpose(0, 3, 1, 2).astype(dtype, "C")
+
+
+def _colours(image: np.ndarray, swap_rb: bool, channels: int) -> np.ndarray:
+    """[H, W, 1 or 3]"""
+    colours = np.atleast_3d(image)[..., :3][..., :: -1 if swap_rb else 1]
+    if channels == 1 and colours.shape[2] == 3:
+        return (colours @ np.array([[9798], [19235], [3735]]) + 2**14) // 2**15
+    return colours
 
 
 def covered(letterbox: str, input_wh: Sequence[int], image_wh: Sequence[int]) -> list[tuple[int, int]]:
@@ -44,6 +59,18 @@ def _resized(image: np.ndarray, width: int, height: int) -> np.ndarray:
     (left, right, across), (top, bottom, down) = _taps(image.shape[1], width), _taps(image.shape[0], height)
     lines = [(image[y][:, left] * (2048 - across) + image[y][:, right] * across) // 16 for y in (top, bottom)]
     return (lines[0] * (2048 - down[:, None]) // 65536 + lines[1] * down[:, None] // 65536 + 2) // 4
+
+
+def _antialiased(image: np.ndarray, width: int, height: int) -> np.ndarray:
+    down, across = _triangles(image.shape[0], height), _triangles(image.shape[1], width)
+    return (down @ image.transpose(2, 0, 1) @ across.T).transpose(1, 2, 0)
+
+
+def _triangles(length: int, size: int) -> np.ndarray:
+    """[size, length]: what each pixel contributes to each resized one."""
+    centres = (np.arange(size) + 0.5) * length / size
+    weights = np.maximum(1 - np.abs(np.arange(length) + 0.5 - centres[:, None]) / max(length / size, 1), 0)
+    return weights / weights.sum(1, keepdims=True)
 
 
 def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

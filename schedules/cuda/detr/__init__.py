@@ -1,0 +1,1 @@
+"""DETR post-processing: from queries to detections, with no NMS."""
