@@ -2,13 +2,13 @@
 
 import gzip
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tvm_vision as tv
 from tests.cascades import assert_as_opencv
+from tests.disks import full_disk
 from tests.images import needs_opencv4
 from tvm_vision.detect import files
 from tvm_vision.detect.cascade.model import Feature, Node, Rectangle, Stage
@@ -43,9 +43,9 @@ OLD = """<?xml version="1.0"?>
     <stage_threshold>-0.25</stage_threshold> <parent>-1</parent> <next>-1</next></_></stages></thing>
 </opencv_storage>
 """
-UPRIGHT = Feature((Rectangle(0, 0, 12, 4, -1), Rectangle(6, 0, 6, 4, 2)))
+AXIS_ALIGNED = Feature((Rectangle(0, 0, 12, 4, -1), Rectangle(6, 0, 6, 4, 2)))
 TILTED = Feature((Rectangle(4, 1, 5, 4, -1), Rectangle(4, 1, 5, 2, 2)), tilted=True)
-EXPECTED = tv.Cascade((12, 10), [Stage((Node(UPRIGHT, 0.015, 0.5, Node(TILTED, -0.125, -1, 2)),), -0.25)])
+EXPECTED = tv.Cascade((12, 10), [Stage((Node(AXIS_ALIGNED, 0.015, 0.5, Node(TILTED, -0.125, -1, 2)),), -0.25)])
 
 SAVED_AS = {
     "plain": str.encode,
@@ -162,6 +162,14 @@ def test_an_oversized_file_is_refused(load, pack):
         load(pack(bytes(files.MAX_BYTES + 1)))
 
 
+@pytest.mark.parametrize(
+    "text", ["<opencv_storage>" + "<_/>" * 500_000, "{a: [" + "0," * 1_000_000], ids=["XML", "YAML"]
+)
+def test_a_small_file_that_unpacks_to_much_is_refused_unparsed(load, text):
+    with pytest.raises(ValueError, match=r"a cascade\.xml: it unpacks to more than 20 times its size"):
+        load(gzip.compress(text.encode(), 1))
+
+
 def test_a_cut_off_gzip_file_is_refused(load):
     with pytest.raises(ValueError, match="the gzip file is damaged or cut off"):
         load(gzip.compress(NEW.encode())[:-20])
@@ -233,13 +241,8 @@ def test_opencv_finds_the_same_boxes_with_what_we_save(rng, tmp_path):
     assert assert_as_opencv(cascade.detect(image, min_neighbors=0), tmp_path / "saved.xml", image, min_neighbors=0)
 
 
-def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    def fill_the_disk(path, data):
-        path.write_text("half")
-        raise OSError(28, "No space left on device")
-
+def test_a_failed_save_leaves_the_old_file(tmp_path):
     EXPECTED.save(tmp_path / "saved.xml")
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    with pytest.raises(OSError, match=r"No space left on device: .*saved\.xml"):
+    with full_disk(100), pytest.raises(OSError, match=r"File too large: .*saved\.xml"):
         EXPECTED.save(tmp_path / "saved.xml")
     assert [tv.Cascade.load(path) for path in tmp_path.iterdir()] == [EXPECTED]

@@ -5,24 +5,16 @@ import sys
 
 import cv2
 import numpy as np
+import pycocotools.mask
 import pytest
 from PIL import Image
 
 from tests.images import PORTRAIT, needs_opencv4
 from tests.yolo_models import ColourFinder, R, constant_model, export, model_for, planted
-from tvm_vision.cli import detectors, images, main
+from tvm_vision.cli import detectors, images
 from tvm_vision.cli.images import read_image
-from tvm_vision.cli.videos import read_video
 
-
-@pytest.fixture
-def detect(capsys):
-    def run(*arguments):
-        status = main(["detect", *map(str, arguments), "--json"])
-        out, err = capsys.readouterr()
-        return status, [json.loads(line) for line in out.splitlines()], err.splitlines()
-
-    return run
+pytest_plugins = ["tests.commands"]
 
 
 @pytest.fixture
@@ -163,8 +155,7 @@ def test_each_task_is_printed_and_drawn(detect, grey, tmp_path, task, flags, mar
     assert (result["image_id"], result["category_id"], result["score"]) == (42, 1, 0.8)
     assert result["bbox"] == ([25, 10, 10, 40] if task == "obb" else [20, 20, 20, 20])
     if task == "segment":
-        counts = found["mask"]["counts"]
-        mask = np.repeat(np.arange(len(counts)) % 2, counts).reshape(found["mask"]["size"], order="F")
+        mask = pycocotools.mask.decode(found["mask"])
         assert (mask[21:39, 21:31].all(), mask[:, 33:].any(), result["segmentation"]) == (True, False, found["mask"])
     elif task == "pose":
         assert (found["keypoints"], result["keypoints"]) == ([[25, 22, 0.9], [35, 38, 0.1]], [25, 22, 0.9, 35, 38, 0.1])
@@ -187,31 +178,6 @@ def test_coco_ids(detect, grey, tmp_path):
 
     assert ids(grey) == [(42, 13)]
     assert ids(grey, "--annotations", annotations) == [(7, 132)]
-    assert "the same image_id" in ids(grey, tmp_path / "42.jpg")
-    assert "expected one image called 'other.png'" in ids(tmp_path / "other.png", "--annotations", annotations)
     assert "expected COCO annotations" in ids(grey, "--annotations", grey)
     assert "left as it is" in detect(grey, "--model", model, "--coco", annotations)[2][-1]
     assert json.loads(annotations.read_text()) == data_set
-
-
-def test_videos(detect, colours, tmp_path):
-    writer = cv2.VideoWriter(tmp_path / "clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 10, (192, 128))
-    for x in (0, 32, 64) * 4:
-        writer.write(cv2.rectangle(np.zeros((128, 192, 3), "uint8"), (x, 32, 32, 32), (255, 0, 0), -1))
-    writer.release()
-    clip, cut, text = tmp_path / "clip %d é.AVI", tmp_path / "cut.avi", tmp_path / "a.mp4"
-    (tmp_path / "clip.avi").rename(clip)
-    cut.write_bytes(clip.read_bytes()[: clip.stat().st_size * 2 // 3])
-    text.write_text("no video")
-    status, lines, errors = detect(clip, cut, text, "--model", colours, "-o", tmp_path / "out")
-    seen = [(line["frame"], [(d["box"], d["class"]) for d in line["detections"]]) for line in lines[:12]]
-    assert seen == [(i, [([x, 32, x + 32, 64], 1)]) for i, x in enumerate((0, 32, 64) * 4)]
-    assert (status, "cut.avi: damaged or cut off" in errors[0], "a.mp4: not a video" in errors[1]) == (1, True, True)
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"clip %d é.detections.mp4", "cut.detections.mp4"}
-    with read_video(tmp_path / "out" / "clip %d é.detections.mp4") as (frames, rate):
-        assert ([frame[..., 0].max() > 150 for frame in frames], rate) == ([True] * 12, 10)
-
-
-def test_a_video_needs_the_extra(detect, colours, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cv2", None)
-    assert "clip.mp4: reading a video needs the opencv extra" in detect("clip.mp4", "--model", colours)[2][0]

@@ -8,15 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.commands import contents
 from tests.disks import full_disk
 from tvm_vision.cli import check, main
 from tvm_vision.writing import FileKind, check_writable, locked, replace_file, replacing
 
 OURS = FileKind("one of ours", lambda path: path.read_bytes().startswith(b"ours"))
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_full_disk_leaves_the_old_file(tmp_path):

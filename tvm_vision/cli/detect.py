@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from . import model_flags
@@ -13,8 +14,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_mutually_exclusive_group(required=True)
     kinds.add_argument("--faces", action="store_true", help="with OpenCV's frontal face cascade")
     kinds.add_argument("--people", action="store_true", help="with HOG, and OpenCV's SVM or that of --svm")
-    kinds.add_argument("--cascade", type=Path, metavar="XML", help="with this Haar cascade")
-    kinds.add_argument("--model", type=Path, metavar="ONNX", help="with this YOLO model")
+    kinds.add_argument("--cascade", type=Path, metavar="XML", help="with this Haar or LBP cascade")
+    kinds.add_argument("--model", type=Path, metavar="ONNX", help="with this detection model, in onnxruntime")
     parser.add_argument("--svm", type=Path, metavar="FILE", help="a HOG detector saved by OpenCV, or 3,781 numbers")
     parser.add_argument(
         "--threshold",
@@ -24,20 +25,19 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each image or frame")
     parser.add_argument("--coco", type=Path, metavar="JSON", help="also write all detections here, as COCO results")
     parser.add_argument("--annotations", type=Path, metavar="JSON", help="COCO annotations, whose ids --coco takes")
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write the images here, with boxes drawn")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write copies here, with detections drawn")
     parser.add_argument("--target", help="cuda or cpu; the default is CUDA if there is a GPU")
     model_flags.declare(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
     from .coco import CocoResults
     from .detectors import choose_detector
     from .devices import choose_place
-    from .drawing import Gallery
     from .folders import find_images
-    from .search import HEADING, Search
+    from .gallery import Gallery
+    from .records import HEADING
+    from .search import Search
 
     if not (paths := find_images(args.images)):
         raise ValueError(f"no images in {', '.join(map(str, args.images))}")
@@ -45,18 +45,28 @@ def run(args: argparse.Namespace) -> int:
     detector = choose_detector(args, place)
     gallery = Gallery(args.output, paths) if args.output else None
     coco = CocoResults(args.coco, paths, args.annotations, detector.names) if args.coco else None
-    search, failures = Search(detector, args.json, gallery, coco), 0
     if not args.json:
         print(f"Detecting on {description}. Operators are compiled the first time.", file=sys.stderr)
         print(HEADING)
-    for path in tqdm(paths, unit="image", leave=False, disable=None):
+    failures = _search_all(Search(detector, args.json, gallery, coco), paths)
+    if coco:
+        (coco.save_after_failure if failures else coco.save)()
+    return int(failures > 0)
+
+
+def _search_all(search: Callable[[Path], None], paths: list[Path]) -> int:
+    """Names each input that fails, and returns how many did."""
+    from tqdm import tqdm
+
+    from .search import OutputError
+
+    failures = 0
+    for path in tqdm(paths, unit="file", leave=False, disable=None):
         try:
             search(path)
-        except BrokenPipeError:
+        except OutputError:
             raise
         except Exception as error:  # Such as an image too large for the device. The next may be fine.
             failures += 1
             tqdm.write(complaint(path, error), sys.stderr)
-    if coco:
-        coco.save()
-    return int(failures > 0)
+    return failures

@@ -1,105 +1,94 @@
-"""Images with their detections drawn."""
+"""Drawing bounding boxes, rotated boxes, masks and poses on an image."""
 
-import contextlib
 import itertools
-import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from tvm_vision.detect.onnx_model.found import corners
-
 from .detectors import Detection
-from .folders import result_names
-from .videos import write_video
+from .records import is_finite
+
+Colour = tuple[int, ...]
 
 _GREEN = 0, 224, 96
-_HUES = 146, 137.5
-"""The first, and the step to the next: the golden angle, which keeps any few of them far apart."""
+_FIRST_HUE = 146
+_HUE_STEP = 137.5
+"""The golden angle, which keeps the hues of any few classes far apart."""
 _MASK_OPACITY = 110
-_SEEN = 0.5
-"""A keypoint with less confidence is not drawn."""
-_BODY_POINTS = 17
-_LIMBS = (3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12)
-"""Chains of COCO's points: the face, the arms, the legs and the sides."""
-
-
-class Gallery:
-    """A folder of drawn images and videos. None replaces an input, or another of the same run."""
-
-    def __init__(self, folder: Path, inputs: Sequence[Path]) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._taken = folder, {_identity(path) for path in inputs if os.path.exists(path)}
-
-    def add(self, source: Path, image: np.ndarray, found: Sequence[Detection]) -> Path:
-        try:
-            with self._new_path(source) as path:
-                draw(image, found).save(path, quality=92)
-        except OSError as error:
-            raise ValueError(f"cannot write its copy to {self._folder}: {error.strerror or error}") from error
-        return path
-
-    @contextlib.contextmanager
-    def video(self, source: Path, rate: float) -> Iterator[Callable[[np.ndarray, Sequence[Detection]], Path]]:
-        """A function that does for each frame what `add` does for an image."""
-        with self._new_path(source) as path, write_video(path, rate) as write:
-
-            def add(frame: np.ndarray, found: Sequence[Detection]) -> Path:
-                write(np.asarray(draw(frame, found)))
-                return path
-
-            yield add
-
-    @contextlib.contextmanager
-    def _new_path(self, source: Path) -> Iterator[Path]:
-        paths = (self._folder / name for name in result_names(source))
-        path = next(path for path in paths if not path.exists() or _identity(path) not in self._taken)
-        try:
-            yield path
-        finally:
-            if path.exists():
-                self._taken.add(_identity(path))
+_MIN_KEYPOINT_CONFIDENCE = 0.5
+_COCO_KEYPOINTS = 17
+_SKELETON = (3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12)
+"""Chains of COCO's keypoints: the face, the arms, the legs and the sides."""
+_MAX_COORDINATE = 1 << 20
+"""Pillow's coordinates are C ints."""
 
 
 def draw(pixels: np.ndarray, found: Sequence[Detection]) -> Image.Image:
+    """The best detection is drawn last, on top."""
     image = Image.fromarray(pixels)
-    line = max(round(max(image.size) / 400), 2)
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(7 * line)
-    for detection in reversed(found):
+    detections = [detection for detection in reversed(found) if is_finite(detection)]
+    for detection in detections:
         if detection.mask is not None:
             image.paste(_colour(detection), mask=Image.fromarray(detection.mask * np.uint8(_MASK_OPACITY)))
-    for detection in reversed(found):
-        (x1, y1, x2, y2), colour = detection.box, _colour(detection)
-        if detection.rotated_box is None:
-            pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
-        else:
-            points = corners(np.array([detection.rotated_box]))[0].tolist()
-            pen.line([*points, *points[:2]], colour, line, joint="curve")
-        _draw_pose(pen, detection.keypoints or [], colour, line)
-        corner, text = (x1, max(y1 - 8 * line, 0)), f"{detection.label} {detection.score:.3g}"
-        pen.rectangle(pen.textbbox(corner, text, font, stroke_width=line), fill=colour)
-        pen.text(corner, text, "black", font)
+    pen = _Pen(image)
+    for detection in detections:
+        pen.outline(detection)
+        pen.pose(detection)
+        pen.caption(detection)
     return image
 
 
-def _draw_pose(pen: ImageDraw.ImageDraw, keypoints: list[list[float]], colour: tuple[int, ...], line: int) -> None:
-    seen = {i: (x, y) for i, (x, y, *confidence) in enumerate(keypoints) if min(confidence, default=1) >= _SEEN}
-    for chain in _LIMBS if len(keypoints) == _BODY_POINTS else ():
-        for a, b in itertools.pairwise(chain):
-            if a in seen and b in seen:
-                pen.line([seen[a], seen[b]], colour, line)
-    for point in seen.values():
-        pen.circle(point, 1.5 * line, "white", colour)
+class _Pen:
+    def __init__(self, image: Image.Image) -> None:
+        self._canvas = ImageDraw.Draw(image)
+        self._width = max(round(max(image.size) / 400), 2)
+        self._font = ImageFont.load_default(7 * self._width)
+
+    def outline(self, detection: Detection) -> None:
+        if detection.rotated_box is None:
+            x1, y1, x2, y2 = _clamped(*detection.box)
+            self._canvas.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=_colour(detection), width=self._width)
+        else:
+            points = _corners(*detection.rotated_box)
+            self._canvas.line([*points, *points[:2]], _colour(detection), self._width, joint="curve")
+
+    def pose(self, detection: Detection) -> None:
+        keypoints = detection.keypoints or []
+        visible = {
+            index: _clamped(x, y)
+            for index, (x, y, *confidence) in enumerate(keypoints)
+            if min(confidence, default=1) >= _MIN_KEYPOINT_CONFIDENCE and math.isfinite(x + y)
+        }
+        for chain in _SKELETON if len(keypoints) == _COCO_KEYPOINTS else ():
+            for a, b in itertools.pairwise(chain):
+                if a in visible and b in visible:
+                    self._canvas.line([visible[a], visible[b]], _colour(detection), self._width)
+        for point in visible.values():
+            self._canvas.circle(point, 1.5 * self._width, "white", _colour(detection))
+
+    def caption(self, detection: Detection) -> None:
+        x, y = _clamped(*detection.box[:2])
+        corner = x, max(y - 8 * self._width, 0)
+        text = f"{detection.label} {detection.score:.3g}"
+        background = self._canvas.textbbox(corner, text, self._font, stroke_width=self._width)
+        self._canvas.rectangle(background, fill=_colour(detection))
+        self._canvas.text(corner, text, "black", self._font)
 
 
-def _colour(detection: Detection) -> tuple[int, ...]:
-    hue = (_HUES[0] + _HUES[1] * (detection.number or 0)) % 360
-    return ImageColor.getrgb(f"hsv({hue:.0f}, 70%, 100%)") if detection.number else _GREEN
+def _corners(x: float, y: float, width: float, height: float, degrees: float) -> list[tuple[float, ...]]:
+    """Those of a rotated box, in order round it."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    offsets = [(i * width / 2, j * height / 2) for i, j in ((-1, -1), (1, -1), (1, 1), (-1, 1))]
+    return [_clamped(x + dx * cos + dy * sin, y - dx * sin + dy * cos) for dx, dy in offsets]
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    """A value that is the same for every name of one file."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
+def _clamped(*coordinates: float) -> tuple[float, ...]:
+    return tuple(min(max(value, -_MAX_COORDINATE), _MAX_COORDINATE) for value in coordinates)
+
+
+def _colour(detection: Detection) -> Colour:
+    if not detection.number:
+        return _GREEN
+    return ImageColor.getrgb(f"hsv({(_FIRST_HUE + _HUE_STEP * detection.number) % 360:.0f}, 70%, 100%)")

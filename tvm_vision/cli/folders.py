@@ -1,4 +1,4 @@
-"""Finding the images that a command is given, and telling them from the ones that it drew."""
+"""Finding a command's inputs, and naming the copies that `detect -o` draws."""
 
 import itertools
 import os
@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .videos import is_video
-
 _IMAGE = re.compile(r"\.(avif|bmp|gif|hei[cf]|jfif|jp2|jpe|jpe?g|p[bgnp]m|png|tiff?|webp)", re.IGNORECASE)
+_VIDEO = re.compile(r"\.(3gp|avi|flv|m2?ts|m4v|mkv|mov|mp4|mpe?g|ogv|ts|webm|wmv)", re.IGNORECASE)
 _RESULT = re.compile(r"(?P<source>.*)\.detections(-\d+)?\.(jpg|mp4|png)", re.DOTALL)
 
 
@@ -22,6 +21,10 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
         found += sorted(_search(path, set(path.resolve().parents))) if os.path.isdir(path) else [path]
     stems = {path.stem for path in found}
     return [path for path in dict.fromkeys(found) if _source_of(path) not in stems]
+
+
+def is_video(path: Path) -> bool:
+    return bool(_VIDEO.fullmatch(path.suffix))
 
 
 def result_names(source: Path) -> Iterator[str]:

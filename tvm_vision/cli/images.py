@@ -26,16 +26,16 @@ _UNSIGNED, _MIN_IS_WHITE, _PLANES = 1, 0, 2
 
 
 def read_image(path: Path, mode: str = "RGB") -> np.ndarray:
-    """uint8 pixels in a Pillow mode, turned upright, with transparent parts white. A `ValueError` names the file."""
+    """uint8 pixels in a Pillow mode, rotated upright, with transparent parts white. A `ValueError` names the file."""
     try:
-        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles one that is stored sideways.
         with warnings.catch_warnings(action="ignore"), open(path, "rb") as file, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image.load()  # This turns a TIFF upright, and drops its tag.
+            image.load()  # This rotates a TIFF upright, and drops its tag.
             pixels = _opaque(_eight_bit(image)).convert(mode)
-            turn = _UPRIGHT.get(image.getexif().get(_Tag.Orientation, 1))
-            return np.array(pixels if turn is None else pixels.transpose(turn))
+            transpose = _UPRIGHT.get(image.getexif().get(_Tag.Orientation, 1))
+            return np.array(pixels if transpose is None else pixels.transpose(transpose))
     except Image.DecompressionBombError:
         raise ValueError(f"{path}: larger than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:

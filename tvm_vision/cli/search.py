@@ -1,23 +1,28 @@
-"""Searching one file for `tvm-vision detect`, and reporting what is found."""
+"""Running a detector on one image or video for `tvm-vision detect`, and reporting what it finds."""
 
-import contextlib
-import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
 from tqdm import tqdm
 
-from .coco import CocoResults, run_lengths
+from .coco import CocoResults
 from .detectors import Detection, Detector
-from .drawing import Gallery
+from .folders import is_video
+from .gallery import Gallery
 from .images import read_image
-from .messages import printable
-from .videos import is_video, read_video
+from .messages import cause, printable
+from .records import as_json, as_rows
 
-HEADING = f"{'x1':>7} {'y1':>7} {'x2':>7} {'y2':>7} {'score':>8}  {'label':<16} image"
+if TYPE_CHECKING:
+    from .video import Frame, Video
+
+
+class OutputError(RuntimeError):
+    """Standard output failed, so there is no point in going on to the next input."""
 
 
 @attrs.frozen
@@ -28,45 +33,43 @@ class Search:
     coco: CocoResults | None
 
     def __call__(self, path: Path) -> None:
-        written = self._video(path) if is_video(path) else self._image(path)
-        if written and not self.is_json:
-            tqdm.write(f"wrote {printable(written)}", sys.stderr)
+        (self._video if is_video(path) else self._image)(path)
 
-    def _image(self, path: Path) -> Path | None:
-        found = self._report(path, None, image := read_image(path))
-        return self.gallery.add(path, image, found) if self.gallery else None
+    def _image(self, path: Path) -> None:
+        image = read_image(path)
+        found = self._detect(path, None, image)
+        if self.gallery:
+            self._announce(self.gallery.add_image(path, image, found))
 
-    def _video(self, path: Path) -> Path | None:
-        with contextlib.ExitStack() as stack:
-            (frames, rate), written = stack.enter_context(read_video(path)), None
-            add = stack.enter_context(self.gallery.video(path, rate)) if self.gallery else None
-            for number, frame in enumerate(tqdm(frames, unit="frame", leave=False, disable=None)):
-                found = self._report(path, number, frame)
-                written = add(frame, found) if add else None
-        return written
+    def _video(self, path: Path) -> None:
+        from .video import Video
 
-    def _report(self, path: Path, frame: int | None, image: np.ndarray) -> list[Detection]:
+        with Video(path) as video:
+            results = self._frames(path, video)
+            if self.gallery:
+                self._announce(self.gallery.add_video(path, video, results))
+            else:
+                for _ in results:
+                    pass
+            video.check()
+
+    def _frames(self, path: Path, video: "Video") -> Iterator[tuple["Frame", list[Detection]]]:
+        frames = tqdm(video, printable(path.name), video.expected_frames, unit="frame", leave=False, disable=None)
+        for number, frame in enumerate(frames):
+            yield frame, self._detect(path, number, frame.pixels)
+
+    def _detect(self, path: Path, frame: int | None, image: np.ndarray) -> list[Detection]:
         found = self.detector.detect(image)
-        tqdm.write((_as_json if self.is_json else _as_rows)(path, frame, found))
+        text = (as_json if self.is_json else as_rows)(path, frame, found)
+        try:
+            with tqdm.external_write_mode():
+                print(text, flush=True)
+        except OSError as error:
+            raise OutputError(f"cannot write to standard output: {cause(error)}") from None
         if self.coco:
             self.coco.add(path, frame, found)
         return found
 
-
-def _as_json(path: Path, frame: int | None, found: list[Detection]) -> str:
-    def fields(d: Detection) -> dict[str, Any]:
-        mask = None if d.mask is None else run_lengths(d.mask)
-        extras = {"class": d.number, "mask": mask, "keypoints": d.keypoints, "rotated_box": d.rotated_box}
-        return _present({"box": d.box, "score": d.score, "label": d.label, **extras})
-
-    return json.dumps(_present({"image": str(path), "frame": frame, "detections": list(map(fields, found))}))
-
-
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _as_rows(path: Path, frame: int | None, found: list[Detection]) -> str:
-    rows = [f"{' '.join(f'{v:7.0f}' for v in d.box)} {d.score:8.4g}  {printable(d.label):<16}" for d in found]
-    source = printable(path if frame is None else f"{path}#{frame}")
-    return "\n".join(f"{row} {source}" for row in rows or [f"{'':42}{'(nothing)':<16}"])
+    def _announce(self, written: Path | None) -> None:
+        if written and not self.is_json:
+            tqdm.write(f"wrote {printable(written)}", sys.stderr)

@@ -1,12 +1,13 @@
 """Train a Haar cascade from images of an object and images without it."""
 
 import argparse
+import os
 import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .messages import complaint
+from .messages import complaint, printable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
 _SIDE = 24
 _OPTIONS = {
     "stages": (int, "at most this many (default: 20)"),
-    "hit_rate": (float, "the share of positives that each stage passes (default: 0.995)"),
-    "false_alarm_rate": (float, "the share of negatives that each stage may pass (default: 0.5)"),
+    "hit_rate": (float, "the fraction of positives that each stage passes (default: 0.995)"),
+    "false_alarm_rate": (float, "the fraction of negatives that each stage may pass (default: 0.5)"),
     "max_stumps": (int, "in one stage (default: 200)"),
     "negatives_per_stage": (int, "(default: twice the positives, and at least 1000)"),
     "max_features": (int, "choose among a random sample of the features, which is quicker"),
@@ -42,17 +43,24 @@ def run(args: argparse.Namespace) -> int:
     import numpy as np
     from PIL import Image
 
+    from tvm_vision.detect.cascade import xml_file
     from tvm_vision.detect.cascade.model import MAX_SIDE, MIN_SIDE
     from tvm_vision.detect.cascade.training import train_cascade
+    from tvm_vision.writing import check_writable
 
     from .devices import choose_place
 
-    if args.output.is_dir() or not args.output.parent.is_dir():
+    checkpoint = args.checkpoint or Path(f"{args.output}.checkpoint.json")
+    if os.path.realpath(checkpoint) == os.path.realpath(args.output):
+        raise ValueError(f"{args.output}: -o and --checkpoint need a file each")
+    if os.path.isdir(args.output) or not os.path.isdir(args.output.parent):
         raise ValueError(f"{args.output}: expected the name of a file in a folder that exists")
+    check_writable(args.output, xml_file.OUR_CASCADE)
     if args.window and not MIN_SIDE <= min(args.window) <= max(args.window) <= MAX_SIDE:
         raise ValueError(f"--window: expected sides from {MIN_SIDE} to {MAX_SIDE}, got {args.window}")
-    (crops, unread_crops), (negatives, unread_negatives) = _read(args.positives), _read(args.negatives)
-    window = args.window or _usual_window([crop.shape for crop in crops])
+    crops, unread_crops = _read(args.positives)
+    negatives, unread_negatives = _read(args.negatives)
+    window = args.window or _default_window([crop.shape for crop in crops])
     patches = np.array([Image.fromarray(crop).resize(window, Image.Resampling.BILINEAR) for crop in crops])
     place, description = choose_place(args.target)
     print(f"Training a {window[0]}x{window[1]} cascade on {description}.", file=sys.stderr)
@@ -60,12 +68,12 @@ def run(args: argparse.Namespace) -> int:
         place.from_numpy(patches),
         negatives,
         memory=args.memory << 20,
-        checkpoint=args.checkpoint or Path(f"{args.output}.checkpoint.json"),
+        checkpoint=checkpoint,
         **{name: getattr(args, name) for name in _OPTIONS if getattr(args, name) is not None},
     )
-    cascade.save(args.output)
+    xml_file.write(args.output, cascade.window, cascade.stages, xml_file.OUR_CASCADE)
     stumps = sum(len(stage.trees) for stage in cascade.stages)
-    print(f"wrote {args.output}: {len(cascade.stages)} stages, {stumps} stumps")
+    print(f"wrote {printable(args.output)}: {len(cascade.stages)} stages, {stumps} stumps")
     return int(unread_crops + unread_negatives > 0)
 
 
@@ -82,8 +90,9 @@ def _read(folder: Path) -> "tuple[list[np.ndarray], int]":
     from .folders import find_images
     from .images import read_image
 
-    paths, images = find_images([folder]), []
-    for path in tqdm(paths, f"Reading {folder}", leave=False, disable=None):
+    paths = find_images([folder])
+    images = []
+    for path in tqdm(paths, f"Reading {printable(folder)}", leave=False, disable=None):
         try:
             images.append(read_image(path, "L"))
         except ValueError as error:
@@ -93,8 +102,8 @@ def _read(folder: Path) -> "tuple[list[np.ndarray], int]":
     return images, len(paths) - len(images)
 
 
-def _usual_window(shapes: list[tuple[int, ...]]) -> tuple[int, int]:
-    """The median shape, shrunk to the usual area if it is much larger."""
+def _default_window(shapes: list[tuple[int, ...]]) -> tuple[int, int]:
+    """The median shape, shrunk to the default area if it is much larger."""
     height, width = (sorted(sides)[len(sides) // 2] for sides in zip(*shapes, strict=True))
     zoom = _SIDE / (width * height) ** 0.5 if width * height > 32 * 32 else 1
     return round(width * zoom), round(height * zoom)

@@ -18,7 +18,7 @@ Number = TypeVar("Number", int, float)
 
 _ROOT = "opencv_storage"
 _YAML_OR_JSON = re.compile(r"(\s|#[^\r\n]*)*+(%YAML|---|\{)")
-_REMARKS = re.compile(r"""<!--.*?(-->|\Z)|<\?.*?(\?>|\Z)|\s[\w:-]+\s*=\s*("[^"]*"|'[^']*')""", re.DOTALL)
+_IGNORED = re.compile(r"""<!--.*?(-->|\Z)|<\?.*?(\?>|\Z)|\s[\w:-]+\s*=\s*("[^"]*"|'[^']*')""", re.DOTALL)
 """Comments, the declaration and attributes. OpenCV allows much in them that XML forbids, and none of it is needed."""
 _BASE64_TYPES = {"MWkg": "<i4", "MWYg": "<f4", "MWQg": "<f8"}
 """By how a list in base64 begins: with a header of 24 bytes that says `1i`, `1f` or `1d`."""
@@ -83,7 +83,7 @@ def within(where: str) -> Iterator[None]:
 
 
 def _from_xml(text: str) -> Element:
-    plain = _REMARKS.sub(lambda remark: "\n" * remark[0].count("\n") or " ", text)
+    plain = _IGNORED.sub(lambda match: "\n" * match[0].count("\n") or " ", text)
     body, end, _ = re.sub("&(?!#)", "&amp;", plain).partition(f"</{_ROOT}>")
     try:
         return ElementTree.fromstring(body + end)

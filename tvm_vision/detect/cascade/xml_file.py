@@ -4,26 +4,53 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from tvm_vision.detect import opencv_storage as storage
 from tvm_vision.detect.files import as_text, read_file
+from tvm_vision.writing import FileKind, replace_file
 
 from . import model
 from .model import CODE_WORDS, CODES, MAX_TREE_NODES, Block, Feature, LbpNode, Node, Rectangle, Size, Stage
 
 Branch = int | float
 """The number of another node of the tree, or a leaf."""
-Maker = Callable[[Any, Any], Node | LbpNode]
+NodeFactory = Callable[[Any, Any], Node | LbpNode]
 """Makes a node from its left and right sides."""
-Row = tuple[Maker, Branch, Branch]
+Row = tuple[NodeFactory, Branch, Branch]
+
+_DECLARATION = b'<?xml version="1.0"?>\n'
+_OUR_START = _DECLARATION + b'<opencv_storage>\n  <cascade type_id="opencv-cascade-classifier">\n    <stageType>'
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Size, tuple[Stage, ...]]:
     cascade = storage.parse(as_text(read_file(path)), "a cascade")
     return _read_old(cascade) if cascade.find("size") is not None else _read_new(cascade)
+
+
+def _is_cascade(path: Path) -> bool:
+    try:
+        read(path)
+    except ValueError:
+        return _is_ours(path)
+    return True
+
+
+def _is_ours(path: Path) -> bool:
+    """OpenCV does not indent the <cascade> element."""
+    with open(path, "rb") as file:
+        return file.read(len(_OUR_START)) == _OUR_START
+
+
+ANY_CASCADE = FileKind("a cascade", _is_cascade)
+OUR_CASCADE = FileKind("a cascade that tvm_vision wrote", _is_ours)
+
+
+def write(path: Path, window: Size, stages: tuple[Stage, ...], replaces: FileKind = ANY_CASCADE) -> None:
+    replace_file(path, to_xml(window, stages), replaces)
 
 
 def _read_new(cascade: Element) -> tuple[Size, tuple[Stage, ...]]:
@@ -52,10 +79,8 @@ def _one_of(cascade: Element, tag: str, *known: str) -> str:
 
 
 def _new_rows(tree: Element, features: list[Any], is_lbp: bool) -> list[Row]:
-    words, leaves = (
-        storage.words(storage.child(tree, "internalNodes")),
-        storage.words(storage.child(tree, "leafValues")),
-    )
+    words = storage.words(storage.child(tree, "internalNodes"))
+    leaves = storage.words(storage.child(tree, "leafValues"))
     each = 3 + (CODE_WORDS if is_lbp else 1)
     if len(words) % each or len(leaves) != len(words) // each + 1:
         raise ValueError(
@@ -75,7 +100,7 @@ def _new_rows(tree: Element, features: list[Any], is_lbp: bool) -> list[Row]:
     return rows
 
 
-def _test(feature: Feature | Block, words: list[str]) -> Maker:
+def _test(feature: Feature | Block, words: list[str]) -> NodeFactory:
     if isinstance(feature, Block):
         return functools.partial(LbpNode, feature, model.codes_in([storage.to_number(word, int) for word in words]))
     return functools.partial(Node, feature, storage.to_number(words[0], float))
@@ -135,7 +160,8 @@ def _block(element: Element) -> Block:
 
 
 def to_xml(window: Size, stages: tuple[Stage, ...]) -> bytes:
-    root, is_lbp = Element("opencv_storage"), isinstance(stages[0].trees[0], LbpNode)
+    root = Element("opencv_storage")
+    is_lbp = isinstance(stages[0].trees[0], LbpNode)
     kind = "LBP" if is_lbp else "HAAR"
     cascade = SubElement(root, "cascade", type_id="opencv-cascade-classifier")
     for tag, value in (("stageType", "BOOST"), ("featureType", kind), ("height", window[1]), ("width", window[0])):
@@ -155,7 +181,7 @@ def to_xml(window: Size, stages: tuple[Stage, ...]) -> bytes:
     for feature in features:
         _write_feature(SubElement(feature_list, "_"), feature)
     ElementTree.indent(root)
-    return b'<?xml version="1.0"?>\n' + ElementTree.tostring(root) + b"\n"
+    return _DECLARATION + ElementTree.tostring(root) + b"\n"
 
 
 def _write_feature(element: Element, feature: Feature | Block) -> None:
