@@ -125,7 +125,8 @@ def test_what_opencv_loads_gives_its_boxes(tmp_path, rng, name):
     ("text", "old", "new", "message"),
     [
         (NEW, NEW[400:], "", "the file is cut off"),
-        (NEW, NEW, "", "not valid XML"),
+        (NEW, NEW, "", "the file is empty"),
+        (NEW, NEW, "text", "not valid XML"),
         (NEW, NEW, "<html><p/></html>", "expected a cascade inside <opencv_storage>, got <html>"),
         (NEW, "HAAR", "HOG", "expected the featureType HAAR or LBP, got HOG"),
         (NEW, "<height>10</height>", "", "<height> is missing"),

@@ -166,6 +166,7 @@ _RESULT = '{"image_id": 1, "category_id": 0, "bbox": [1, 2, 3, 4], "score": 0.5'
     [
         ("", True),
         ("[]", True),
+        (f"[{_RESULT}}}]\r\n\r\n", True),
         (f'[{_RESULT}, "turned_box": [1, 2, 3, 4, NaN]}}]\n', True),
         ('[{"name": "cat"}]\n', False),
         ('[{"image_id": 1, "caption": "a cat"}]\n', False),
@@ -175,7 +176,7 @@ _RESULT = '{"image_id": 1, "category_id": 0, "bbox": [1, 2, 3, 4], "score": 0.5'
         ("[]\n" + " " * 99 + "notes", False),
         ('[{"image_id": ' + "[" * 100_000, False),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_only_our_own_results_are_replaced(detect_with, tmp_path, text, is_replaced):
     (path := tmp_path / "labels.json").write_text(text)

@@ -33,6 +33,13 @@ def test_every_form_that_opencv_writes(tmp_path, name, ending):
 
 
 @needs_opencv4
+def test_json_with_comments_as_opencv_allows(tmp_path):
+    path = saved_by_opencv(tmp_path / "hog.json?base64")
+    path.write_text("// people\n" + path.read_text().replace('"nbins"', '// of a "cell": 7\n"nbins"'))
+    np.testing.assert_equal(load_hog(path), (OWN_SVM, PARAMS))
+
+
+@needs_opencv4
 @pytest.mark.parametrize("form", ["as saved", "no bias", "few fields"])
 def test_the_boxes_are_opencvs(tmp_path, capsys, form):
     path = saved_by_opencv(tmp_path / "hog.yml", OWN_SVM[:-1] if form == "no bias" else OWN_SVM)

@@ -72,7 +72,10 @@ def _serialized(results: Any) -> bytes:
 
 
 def _read_results(path: Path) -> list[dict[str, Any]] | None:
-    """None unless the file is, byte for byte, as this command writes one. The format has no place for a marker."""
+    """None unless the file is exactly as this command writes one, but for the kind of line end.
+
+    The format has no place for a marker, and other programs' results have the same keys. They lack the line end.
+    """
     with open(path, "rb") as file:
         start = file.read(64)
         if start.strip() == b"[]" and not file.peek():
@@ -80,6 +83,8 @@ def _read_results(path: Path) -> list[dict[str, Any]] | None:
         if not start.startswith(b'[{"image_id": '):
             return None
         data = start + file.read()
+    if data.endswith((b"\n", b"\r")):
+        data = data.rstrip() + b"\n"
     try:
         results = json.loads(data)
         return results if _serialized(results) == data and all(map(_has_our_keys, results)) else None

@@ -37,4 +37,6 @@ def _unpacked(packed: bytes, limit: int) -> bytes:
 
 def as_text(data: bytes) -> str:
     """Decodes UTF-8, -16 or -32. Other bytes are replaced: outside its comments, a detector's file is ASCII."""
+    if not data:
+        raise ValueError("the file is empty")
     return data.decode(json.detect_encoding(data), errors="replace")

@@ -17,7 +17,9 @@ import yaml
 Number = TypeVar("Number", int, float)
 
 _ROOT = "opencv_storage"
-_YAML_OR_JSON = re.compile(r"(\s|#[^\r\n]*)*+(%YAML|---|\{)")
+_YAML_OR_JSON = re.compile(r"(\s|(#|//)[^\r\n]*)*+(%YAML|---|\{)")
+_JSON_COMMENT = re.compile(r'("[^"\r\n]*")|//[^\r\n]*')
+"""Or, as the first group, a string, which may hold slashes."""
 _IGNORED = re.compile(r"""<!--.*?(-->|\Z)|<\?.*?(\?>|\Z)|\s[\w:-]+\s*=\s*("[^"]*"|'[^']*')""", re.DOTALL)
 """Comments, the declaration and attributes. OpenCV allows much in them that XML forbids, and none of it is needed."""
 _BASE64_TYPES = {"MWkg": "<i4", "MWYg": "<f4", "MWQg": "<f8"}
@@ -93,7 +95,9 @@ def _from_xml(text: str) -> Element:
 
 
 def _from_yaml(text: str) -> Element:
-    """JSON is YAML too. OpenCV's `%YAML:1.0` is not."""
+    """JSON is YAML too. OpenCV's `%YAML:1.0` is not, nor are its comments in JSON."""
+    if text.lstrip().startswith(("{", "//")):
+        text = _JSON_COMMENT.sub(lambda match: match[1] or "", text)
     try:
         events = yaml.parse(re.sub(r"%YAML[: ][\d.]+", "", text, count=1), yaml.CBaseLoader)
         first = next((event for event in events if isinstance(event, yaml.NodeEvent)), None)
