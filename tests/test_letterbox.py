@@ -50,14 +50,14 @@ def test_antialiasing_is_pytorchs(either, rng):
         np.testing.assert_allclose(either.letterbox(image, (131, 67), **options), expected, atol=1e-5)
 
 
-def test_a_grey_image_fills_three_normalized_planes(once, rng):
+def test_a_gray_image_fills_three_normalized_planes(once, rng):
     images = [noise(rng, 333, 150)[..., 0], noise(rng, 37, 91)[..., :1]]
     found = once.check("letterbox", images, (64, 48), scale=1, mean=(1, 2, 3), std=2)
     assert found[0, :, 0, 0].tolist() == [56.5, 56, 55.5]
     once.check("letterbox", images, (64, 48), std=np.float32(STD), swap_rb=False)
 
 
-def test_bgra_to_grey_is_opencvs(once, rng):
+def test_bgra_to_gray_is_opencvs(once, rng):
     image = rng.integers(256, size=(40, 50, 4), dtype="uint8")
     for swap_rb, code in ((True, cv2.COLOR_BGRA2GRAY), (False, cv2.COLOR_RGBA2GRAY)):
         found = once.check("letterbox", image, (50, 40), channels=1, scale=1, swap_rb=swap_rb)
@@ -89,9 +89,9 @@ def test_a_list_in_a_pytorch_graph(rng):
 
 
 def test_normalizing_and_channels_in_a_pytorch_graph(rng):
-    def preprocess(colour, bgra):
+    def preprocess(color, bgra):
         options = {"letterbox": "stretch", "mean": MEAN, "std": STD, "antialias": True}
-        return tv.letterbox(colour, (31, 20), **options), tv.letterbox(bgra, (31, 20), channels=1)
+        return tv.letterbox(color, (31, 20), **options), tv.letterbox(bgra, (31, 20), channels=1)
 
     images = [torch.from_numpy(random_image(rng, 50, 40, channels)) for channels in (3, 4)]
     compiled = torch.compile(preprocess, backend="eager", fullgraph=True, dynamic=True)

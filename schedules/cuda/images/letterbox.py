@@ -43,9 +43,9 @@ def letterbox(request: Letterbox, schedule: CudaSchedule) -> te.Tensor:
             for i in ir.unroll(config.rows):
                 with ir.when(tirx.all(x < width, top + i < height)):
                     is_covered = ir.let(tirx.all(is_in_image, source.rows.covers(top + i)))
-                    for colour in ir.unroll(request.planes):
-                        level = select(is_covered, cast(levels[i, colour], dtype_of(request.pad)), request.pad)
-                        request.store(result, b, colour, top + i, x, level)
+                    for color in ir.unroll(request.planes):
+                        level = select(is_covered, cast(levels[i, color], dtype_of(request.pad)), request.pad)
+                        request.store(result, b, color, top + i, x, level)
     return result.tensor
 
 
@@ -58,6 +58,6 @@ def _resized(request: Letterbox, source: Source, x: Expr, top: Expr, count: int,
     with ir.when(tirx.all(is_in_image, top + count > rows.start, top < rows.start + rows.size)):
         column = request.filter.taps(source.columns, x)
         for i in ir.unroll(count):
-            for colour, level in enumerate(request.levels(source, request.filter.taps(rows, top + i), column)):
-                levels[i, colour] = level
+            for color, level in enumerate(request.levels(source, request.filter.taps(rows, top + i), column)):
+                levels[i, color] = level
     return levels

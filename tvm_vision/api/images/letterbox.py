@@ -13,12 +13,12 @@ from ..kinds import Array, Constant, DType, Size
 from ..registry import operator
 from .placement import placement
 
-MOST_LISTED_IMAGES = 64
+MAX_LISTED_IMAGES = 64
 
 _UINT8 = ("uint8",)
-_LIST_LENGTHS = (1, 4, 16, MOST_LISTED_IMAGES)
+_LIST_LENGTHS = (1, 4, 16, MAX_LISTED_IMAGES)
 """A list is filled up to the next of these, so that few variants serve all lengths."""
-_COLOURS = 3
+_COLORS = 3
 
 
 @operator
@@ -40,18 +40,18 @@ def letterbox(
 
     Args:
         images: uint8 [B, H, W, C], or one image [H, W, C] or [H, W], or a list of up to 64 images of any sizes. C is 1
-            for grey, 3, or 4 with an alpha channel that is ignored, and is the same for all.
+            for gray, 3, or 4 with an alpha channel that is ignored, and is the same for all.
         input_wh: The (width, height) of the network's input.
         letterbox: As in `unletterbox`.
-        pad: The grey level around an image. It is scaled and normalized like a pixel.
-        swap_rb: Whether the first and third colours change places, which makes RGB from BGR.
+        pad: The gray level around an image. It is scaled and normalized like a pixel.
+        swap_rb: Whether the first and third colors change places, which makes RGB from BGR.
         scale: What every pixel is multiplied by.
         dtype: The type of float to return.
         mean: One number, or one for each channel of the result. None is 0.
         std: One number, or one for each channel of the result. None is 1.
-        antialias: With False, the result is within one grey level of OpenCV's linear resize. With True, it is that of
+        antialias: With False, the result is within one gray level of OpenCV's linear resize. With True, it is that of
             PyTorch's bilinear `interpolate` with `antialias=True`, and is not rounded to whole levels.
-        channels: How many the result has. With 3, a grey image fills all of them. With 1, colours become grey as in
+        channels: How many the result has. With 3, a gray image fills all of them. With 1, colors become gray as in
             OpenCV's `cvtColor`: from BGR with `swap_rb`, and from RGB without.
 
     Returns:
@@ -66,7 +66,7 @@ def letterbox(
     options = {"dtype": dtype, "letterbox": letterbox, "list_length": length}
     is_normalized = mean is not None or std is not None
     # An ordinary call is spared the time for these options, and keeps the variant that earlier releases compiled.
-    if is_normalized or antialias is not False or not image_channels == channels == _COLOURS:
+    if is_normalized or antialias is not False or not image_channels == channels == _COLORS:
         channels = checks.choice("channels", channels, CHOICES["input_channels"])
         options |= {"image_channels": image_channels, "input_channels": channels, "normalized": is_normalized}
         options["antialias"] = checks.flag("antialias", antialias)
@@ -88,8 +88,8 @@ def _batch(images: Array) -> _Images:
 
 
 def _list(images: Sequence[Array]) -> _Images:
-    if not 0 < (count := len(images)) <= MOST_LISTED_IMAGES:
-        raise ValueError(f"images: expected a list of 1 to {MOST_LISTED_IMAGES} images, got {count}")
+    if not 0 < (count := len(images)) <= MAX_LISTED_IMAGES:
+        raise ValueError(f"images: expected a list of 1 to {MAX_LISTED_IMAGES} images, got {count}")
     place = place_of(images[0], "images[0]")
     given = [checks.tensor(place, f"images[{i}]", image, _UINT8)[0] for i, image in enumerate(images)]
     channels = 1 if len(shape := given[0].shape) == 2 else _channel_count("images[0]", shape)
@@ -101,8 +101,8 @@ def _list(images: Sequence[Array]) -> _Images:
 
 def _channel_count(name: str, shape: Sequence[Any]) -> int:
     """A size that is known only when a graph runs is taken for 3, which the module then checks."""
-    if not shape or checks.is_symbol(shape[-1]) or shape[-1] == _COLOURS:
-        return _COLOURS
+    if not shape or checks.is_symbol(shape[-1]) or shape[-1] == _COLORS:
+        return _COLORS
     if shape[-1] not in CHOICES["image_channels"]:
         raise ValueError(f"{name}: expected 1, 3 or 4 channels on the last axis, got shape {list(shape)}")
     return int(shape[-1])
@@ -135,7 +135,7 @@ def unletterbox(
         input_wh: The (width, height) of the network's input.
         image_wh: The (width, height) of the images, or [B, 2] with one for each.
         clip: Whether boxes are clipped to their image.
-        letterbox: How an image was fitted into the input: centred, with the rounding of Darknet or of Ultralytics; in
+        letterbox: How an image was fitted into the input: centered, with the rounding of Darknet or of Ultralytics; in
             the top left corner, as in YOLOX; or stretched to fill it.
 
     Returns:

@@ -1,4 +1,4 @@
-"""Arguments that the detectors' functions share: the images' sizes, and the classes to keep."""
+"""The arguments that say how large the images are, and how they were letterboxed."""
 
 from typing import Any
 
@@ -32,6 +32,7 @@ def image_sizes(place: Place, image_wh: Any) -> tuple[tuple[Any, ...], str | Non
         for size in values.ravel().tolist():
             if not (1 <= size <= MAX_ELEMENTS and size.is_integer()):
                 raise ValueError(f"image_wh: expected whole numbers of at least 1, got {values.tolist()}")
+    if checks.is_host_value(image_wh):
         sizes, dtype = values.astype("int32"), "int32"
     else:
         sizes, dtype = checks.tensor(place, "image_wh", image_wh, checks.NUMBERS)

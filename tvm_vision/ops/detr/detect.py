@@ -16,7 +16,7 @@ from ..sort.keys import passes, score_key
 from ..sort.sorting import Sort
 from ..yolo.nms_free import BestRows
 
-_MOST_QUERIES = 65536
+_MAX_QUERIES = 65536
 """Rows are ranked by counting, which takes quadratic time."""
 _SCORE, _CLASS, _COLUMNS = 4, 5, 6
 
@@ -89,10 +89,10 @@ class _Selection:
         cls, inputs: Inputs, output: te.Tensor, dtype: str, size_dtype: str | None, class_dtype: str | None
     ) -> "_Selection":
         batch, queries = output.shape[0], output.shape[1]
-        message = f"{output.name}: expected at most {_MOST_QUERIES:,} queries, got {{}}"
-        inputs.require(queries <= _MOST_QUERIES, message, queries)
+        message = f"{output.name}: expected at most {_MAX_QUERIES:,} queries, got {{}}"
+        inputs.require(queries <= _MAX_QUERIES, message, queries)
         sizes = declare_image_sizes(inputs, batch, size_dtype)
-        threshold = inputs.scalar("score_threshold", dtype)
+        threshold = inputs.scalar("score_threshold", dtype, allows_nan=True)
         return cls(sizes, threshold, inputs.count("max_output"), declare_classes(inputs, class_dtype), dtype)
 
     def in_pixels(self, fractions: te.Tensor, box_format: str) -> te.Tensor:
@@ -129,17 +129,19 @@ def detr_detect(
     size_dtype: str | None = "int32",
     class_dtype: str | None = None,
 ) -> Results:
-    wide = compute_type(dtype, box_dtype)
+    compute_dtype = compute_type(dtype, box_dtype)
     logits = inputs.tensor("logits", ["batch", "queries", "channels"], dtype)
     fractions = inputs.tensor("boxes", ["batch", "queries", 4], box_dtype)
-    selection = _Selection.declare(inputs, logits, wide, size_dtype, class_dtype)
+    selection = _Selection.declare(inputs, logits, compute_dtype, size_dtype, class_dtype)
     boxes = selection.in_pixels(fractions, "cxcywh")
     if activation == "sigmoid":
-        scores = te.compute(logits.shape, lambda b, query, c: tirx.sigmoid(cast(logits[b, query, c], wide)), "scores")
+        scores = te.compute(
+            logits.shape, lambda b, query, c: tirx.sigmoid(cast(logits[b, query, c], compute_dtype)), "scores"
+        )
         return selection.best_pairs(schedule, boxes, scores)
     batch, queries, channels = logits.shape
     inputs.require(channels > 1, "logits: expected at least one class and 'no object', got {} in all", channels)
-    every = schedule(TabulateSoftmax(logits, wide, lambda b, query, c, value: {"softmax": value}))["softmax"]
+    every = schedule(TabulateSoftmax(logits, compute_dtype, lambda b, query, c, value: {"softmax": value}))["softmax"]
     scores = te.compute((batch, queries, channels - 1), lambda b, query, c: every[b, query, c], "scores")
     return selection.best_rows(schedule, boxes, *schedule(BestClass(scores, selection.threshold)))
 
@@ -161,7 +163,7 @@ def detr_export_detect(
     - "ranked": [B, Q, 6], with cx, cy, w, h, a score and a class.
     - "separate": corners [B, Q, 4], scores [B, Q] and labels [B, Q].
     """
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     columns = {"probabilities": "channels", "ranked": _COLUMNS, "separate": 4}[export]
     output = inputs.tensor("output", ["batch", "queries", columns], dtype)
     rows = output.shape[:2]
@@ -170,10 +172,12 @@ def detr_export_detect(
     else:
         inputs.require(output.shape[2] > 4, "output: expected a box and scores, got {} columns", output.shape[2])
         scores, labels = _column(output, _SCORE), _column(output, _CLASS)
-    selection = _Selection.declare(inputs, output, wide, size_dtype, class_dtype)
+    selection = _Selection.declare(inputs, output, compute_dtype, size_dtype, class_dtype)
     boxes = selection.in_pixels(output, "xyxy" if export == "separate" else "cxcywh")
     if export == "probabilities":
-        scores = te.compute((*rows, output.shape[2] - 4), lambda b, q, c: cast(output[b, q, 4 + c], wide), "scores")
+        scores = te.compute(
+            (*rows, output.shape[2] - 4), lambda b, q, c: cast(output[b, q, 4 + c], compute_dtype), "scores"
+        )
         return selection.best_pairs(schedule, boxes, scores)
     return selection.best_rows(schedule, boxes, scores, _as_integers(labels))
 
@@ -183,5 +187,7 @@ def _column(table: te.Tensor, column: int) -> te.Tensor:
 
 
 def _as_integers(labels: te.Tensor) -> te.Tensor:
-    wide = compute_type(dtype_of(labels))
-    return te.compute(labels.shape, lambda b, query: cast(cast(labels[b, query], wide), "int32"), "class_numbers")
+    compute_dtype = compute_type(dtype_of(labels))
+    return te.compute(
+        labels.shape, lambda b, query: cast(cast(labels[b, query], compute_dtype), "int32"), "class_numbers"
+    )

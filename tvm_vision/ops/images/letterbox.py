@@ -1,4 +1,4 @@
-"""From uint8 images to a network's input: resize, pad, normalize, and give each colour a plane."""
+"""From uint8 images to a network's input: resize, pad, normalize, and give each color a plane."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from tvm_vision.language.definition import Inputs, Let, Request, Results, Schedu
 from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, pick, select
 
 from .placement import Pair, covered
-from .resize import GREY_WEIGHTS, Antialiased, Axis, Filter, Linear, Source
+from .resize import GRAY_WEIGHTS, Antialiased, Axis, Filter, Linear, Source
 
 
 class Normalization(NamedTuple):
@@ -64,23 +64,23 @@ class Letterbox(Request[te.Tensor]):
                     variable.value = value
         address, *size = (variable.value for variable in chosen)
         pixels = ir.at_address("image", address, "uint8")
-        return Source(pixels, *axes or self._axes(Pair(*size), ir.let), self.channels, self._grey_weights())
+        return Source(pixels, *axes or self._axes(Pair(*size), ir.let), self.channels, self._gray_weights())
 
     def levels(self, source: Source, row: Expr, column: Expr) -> list[Expr]:
-        """In a program: a resized pixel's colours in the image's order, one for each plane."""
+        """In a program: a resized pixel's colors in the image's order, one for each plane."""
         if self.channels >= self.planes:
             return self.filter.levels(source, row, column, self.planes)
         return [ir.let(self.filter.levels(source, row, column, 1)[0])] * self.planes
 
-    def store(self, result: ir.Array, b: Expr, colour: Expr, y: Expr, x: Expr, level: Expr) -> None:
-        plane = select(self.swap_rb != 0, self.planes - 1 - cast(colour, "int32"), colour)
+    def store(self, result: ir.Array, b: Expr, color: Expr, y: Expr, x: Expr, level: Expr) -> None:
+        plane = select(self.swap_rb != 0, self.planes - 1 - cast(color, "int32"), color)
         result[b, plane, y, x] = self.normalized(level, plane)
 
     def compute(self, schedule: Schedule) -> te.Tensor:
         with ir.Program("letterbox") as program:
             result = program.array("input", self.shape, self.dtype)
-            for job in schedule.each(self.count * self.size.height):
-                b, y = ir.let(job // self.size.height), ir.let(job % self.size.height)
+            for task in schedule.each(self.count * self.size.height):
+                b, y = ir.let(task // self.size.height), ir.let(task % self.size.height)
                 for plane in ir.loop(self.planes):
                     border = ir.let(cast(self.normalized(self.pad, plane), self.dtype))
                     for x in ir.loop(self.size.width):
@@ -89,8 +89,8 @@ class Letterbox(Request[te.Tensor]):
                 row, columns = self.filter.taps(source.rows, y), source.columns
                 with ir.when(source.rows.covers(y)):
                     for x in ir.loop(columns.start, columns.start + columns.size):
-                        for colour, level in enumerate(self.levels(source, row, self.filter.taps(columns, x))):
-                            self.store(result, b, colour, y, x, level)
+                        for color, level in enumerate(self.levels(source, row, self.filter.taps(columns, x))):
+                            self.store(result, b, color, y, x, level)
         return result.tensor
 
     def _axes(self, size: Pair, let: Let) -> tuple[Axis, Axis]:
@@ -98,11 +98,11 @@ class Letterbox(Request[te.Tensor]):
         columns, rows = (Axis.of(*axis, let) for axis in zip(size, starts, sizes, strict=True))
         return columns, rows
 
-    def _grey_weights(self) -> list[Expr]:
-        """For one plane from a colour image, which is BGR with `swap_rb` and RGB without."""
+    def _gray_weights(self) -> list[Expr]:
+        """For one plane from a color image, which is BGR with `swap_rb` and RGB without."""
         if self.planes > 1 or self.channels == 1:
             return []
-        pairs = zip(GREY_WEIGHTS, reversed(GREY_WEIGHTS), strict=True)
+        pairs = zip(GRAY_WEIGHTS, reversed(GRAY_WEIGHTS), strict=True)
         return [select(self.swap_rb != 0, cast(bgr, "int32"), rgb) for bgr, rgb in pairs]
 
 
@@ -143,15 +143,15 @@ def letterbox(
 
     With `normalized`, it also takes a mean for each of the input's channels, and then a standard deviation for each.
     """
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     images, count = _declare_images(inputs, list_length, image_channels)
-    size = Pair(inputs.count("input_width"), inputs.count("input_height"))
-    pad = inputs.scalar("pad", wide)
+    size = Pair(inputs.count("input_width", least=1), inputs.count("input_height", least=1))
+    pad = inputs.scalar("pad", compute_dtype)
     swap_rb = inputs.scalar("swap_rb", "int32")
-    scale = inputs.scalar("scale", wide)
+    scale = inputs.scalar("scale", compute_dtype)
     planes = range(input_channels if normalized else 0)
-    mean, std = ([inputs.scalar(f"{name}{plane}", wide) for plane in planes] for name in ("mean", "std"))
-    method: Filter = Antialiased(wide) if antialias else Linear()
+    mean, std = ([inputs.scalar(f"{name}{plane}", compute_dtype) for plane in planes] for name in ("mean", "std"))
+    method: Filter = Antialiased(compute_dtype) if antialias else Linear()
     values = Normalization(scale, mean, std)
     request = Letterbox(images, count, input_channels, size, letterbox, method, pad, swap_rb, values, dtype)
     return {"input": schedule(request)}

@@ -20,23 +20,33 @@ class Pair(NamedTuple):
 
 def covered(convention: str, input_size: Pair, image: Pair, let: Let) -> tuple[Pair, Pair]:
     """Where an image begins in the input, and how large it is there, in whole pixels."""
-    filled, longest = _gain(input_size, image)
+    let = _opaque(let)
+    input_size = Pair(*map(let, input_size))
+    filled, longest = (cast(let(side), "int64") for side in _gain(input_size, image))
 
-    def scaled(room: Expr, length: Expr) -> Expr:
+    def scaled(available: Expr, length: Expr) -> Expr:
         if convention == "stretch":
-            return tirx.max(room, 1)
+            return tirx.max(available, 1)
         size = _scaled_length(convention, cast(length, "int64"), filled, tirx.max(longest, 1))
-        return let(tirx.max(cast(_nearest(size) if convention == "ultralytics" else size, "int32"), 1))
+        return let(tirx.max(cast(_nearest(size, let) if convention == "ultralytics" else size, "int32"), 1))
 
     size = Pair(*map(scaled, input_size, image))
-    margins = (tirx.max(room - length, 0) // 2 for room, length in zip(input_size, size, strict=True))
+    margins = (tirx.max(available - length, 0) // 2 for available, length in zip(input_size, size, strict=True))
     return Pair(cast(0, "int32"), cast(0, "int32")) if convention == "top_left" else Pair(*map(let, margins)), size
+
+
+def _opaque(let: Let) -> Let:
+    """For an int32 that is not negative. TVM's simplifier looks through a binding, unless it holds an external call.
+
+    Here that would take it 7 s, because each formula uses the one before it several times.
+    """
+    return lambda value: let(tirx.call_extern("int32", "abs", value))
 
 
 def _gain(input_size: Pair, image: Pair) -> tuple[Expr, Expr]:
     """An image is scaled by the ratio of these two, so that it fills the input's width or its height."""
     is_wide = cast(input_size.width, "int64") * image.height < cast(input_size.height, "int64") * image.width
-    return cast(select(is_wide, *input_size), "int64"), cast(select(is_wide, *image), "int64")
+    return select(is_wide, *input_size), select(is_wide, *image)
 
 
 def _scaled_length(convention: str | None, length: Expr, filled: Expr, longest: Expr) -> Expr:
@@ -46,16 +56,16 @@ def _scaled_length(convention: str | None, length: Expr, filled: Expr, longest: 
     return cast(length, "float64") * (cast(filled, "float64") / cast(longest, "float64"))
 
 
-def _nearest(value: Expr) -> Expr:
+def _nearest(value: Expr, let: Let) -> Expr:
     """`nearbyint` of a float64 that is not negative. TVM would move that call from the host into every thread."""
-    twice = cast(value * 2, "int64")
-    is_tie_above_even = tirx.all(cast(twice, "float64") == value * 2, twice % 4 == 1)
-    return (twice + 1) // 2 - cast(is_tie_above_even, "int64")
+    whole = let(cast(value, "int32"))
+    fraction = value - cast(whole, "float64")
+    return whole + cast(tirx.any(fraction > 0.5, tirx.all(fraction == 0.5, whole % 2 == 1)), "int32")
 
 
 def declare_image_sizes(inputs: Inputs, batch: Expr, dtype: str | None) -> te.Tensor:
     """[1 or B, 2]. With no `dtype` it is one size, which comes as scalars."""
-    sizes = inputs.table("image_wh", "images", 2, dtype, "int32")
+    sizes = inputs.table("image_wh", "images", 2, dtype, "int32", least=1)
     if dtype:
         rows, message = sizes.shape[0], "image_wh: expected shape [{}, 2], got [{}, 2]"
         inputs.require(tirx.any(rows == 1, rows == batch), message, batch, rows)
@@ -75,7 +85,7 @@ class Placement:
     @classmethod
     def declare(cls, inputs: Inputs, batch: Expr, convention: str | None, size_dtype: str | None) -> "Placement":
         sizes = declare_image_sizes(inputs, batch, size_dtype) if convention else None
-        input_size = Pair(inputs.scalar("input_width", "int32"), inputs.scalar("input_height", "int32"))
+        input_size = Pair(*(inputs.scalar(name, "int32", least=1) for name in ("input_width", "input_height")))
         return cls(convention, input_size, sizes, inputs.scalar("clip", "int32"))
 
     def undo(self, boxes: te.Tensor, dtype: str) -> te.Tensor:
@@ -112,7 +122,7 @@ class Placement:
         input_length, length = (cast(size.along(corner), "int64") for size in (self.input_size, image))
         if self.convention == "stretch":
             return value * cast(length, dtype) / cast(input_length, dtype)
-        filled, longest = _gain(self.input_size, image)
+        filled, longest = (cast(side, "int64") for side in _gain(self.input_size, image))
         scaled, pad = _scaled_length(self.convention, length, filled, longest), cast(0, dtype)
         if self.convention == "darknet":
             pad, filled, longest = cast(input_length - scaled, dtype) * 0.5, scaled, length

@@ -14,7 +14,7 @@ POSITION_BITS = 32
 _WEIGHT_BITS = 11
 """OpenCV's precision for interpolation weights."""
 _HALF = 1 << POSITION_BITS - 1
-GREY_WEIGHTS, _GREY_BITS = (3735, 19235, 9798), 15
+GRAY_WEIGHTS, _GRAY_BITS = (3735, 19235, 9798), 15
 """OpenCV's weights for blue, green and red."""
 
 
@@ -37,8 +37,8 @@ class Axis(NamedTuple):
     def covers(self, i: Expr) -> Expr:
         return tirx.all(i >= self.start, i < self.start + self.size)
 
-    def centre(self, i: Expr) -> Expr:
-        """Where the centre of the input's pixel i lies in the image. In the padding, it is the nearest pixel's."""
+    def center(self, i: Expr) -> Expr:
+        """Where the center of the input's pixel i lies in the image. In the padding, it is the nearest pixel's."""
         own = cast(tirx.min(tirx.max(i - self.start, 0), self.size - 1), "int64")
         return (own * 2 + 1) * self.step >> 1
 
@@ -50,15 +50,15 @@ class Source(NamedTuple):
     columns: Axis
     rows: Axis
     channels: int
-    grey_weights: Sequence[Expr] = ()
-    """If there are any, a colour image is read as a grey one."""
+    gray_weights: Sequence[Expr] = ()
+    """If there are any, a color image is read as a gray one."""
 
-    def level(self, y: Expr, x: Expr, colour: Expr) -> Expr:
+    def level(self, y: Expr, x: Expr, color: Expr) -> Expr:
         first = (y * self.columns.length + x) * self.channels
-        if not self.grey_weights:
-            return cast(self.bytes[first + colour], "int32")
-        total = sum(cast(self.bytes[first + i], "int32") * weight for i, weight in enumerate(self.grey_weights))
-        return total + (1 << _GREY_BITS - 1) >> _GREY_BITS
+        if not self.gray_weights:
+            return cast(self.bytes[first + color], "int32")
+        total = sum(cast(self.bytes[first + i], "int32") * weight for i, weight in enumerate(self.gray_weights))
+        return total + (1 << _GRAY_BITS - 1) >> _GRAY_BITS
 
 
 class Filter(Protocol):
@@ -71,11 +71,11 @@ class Filter(Protocol):
     def taps(self, axis: Axis, i: Expr) -> Any:
         """The image's pixels that the input's pixel i is made from, along one axis."""
 
-    def levels(self, source: Source, row: Any, column: Any, colours: int) -> list[Expr]:
-        """A resized pixel's value in each colour, from the `taps` of its row and its column."""
+    def levels(self, source: Source, row: Any, column: Any, colors: int) -> list[Expr]:
+        """A resized pixel's value in each color, from the `taps` of its row and its column."""
 
 
-class _Neighbours(NamedTuple):
+class _Neighbors(NamedTuple):
     """The two pixels that a resized one lies between, and the second's weight out of 2048."""
 
     low: Expr
@@ -91,19 +91,19 @@ class Linear:
 
     dtype = "int32"
 
-    def taps(self, axis: Axis, i: Expr) -> _Neighbours:
-        position = ir.let(tirx.max(axis.centre(i) - cast(_HALF, "int64"), 0))
+    def taps(self, axis: Axis, i: Expr) -> _Neighbors:
+        position = ir.let(tirx.max(axis.center(i) - cast(_HALF, "int64"), 0))
         low = ir.let(cast(position >> POSITION_BITS, "int32"))
         finer = cast(cast(position, "uint32") >> POSITION_BITS - _WEIGHT_BITS - 1, "int32")
         weight = ir.let(finer + 1 >> 1)
         # A pixel that has no weight is not fetched.
-        return _Neighbours(low, ir.let(tirx.min(low + tirx.min(weight, 1), axis.length - 1)), weight)
+        return _Neighbors(low, ir.let(tirx.min(low + tirx.min(weight, 1), axis.length - 1)), weight)
 
-    def levels(self, source: Source, row: _Neighbours, column: _Neighbours, colours: int) -> list[Expr]:
-        def line(y: Expr, colour: int) -> Expr:
-            return column.blend(lambda x, weight: source.level(y, x, colour) * weight)
+    def levels(self, source: Source, row: _Neighbors, column: _Neighbors, colors: int) -> list[Expr]:
+        def line(y: Expr, color: int) -> Expr:
+            return column.blend(lambda x, weight: source.level(y, x, color) * weight)
 
-        return [row.blend(lambda y, weight: (line(y, c) >> 4) * weight >> 16) + 2 >> 2 for c in range(colours)]
+        return [row.blend(lambda y, weight: (line(y, c) >> 4) * weight >> 16) + 2 >> 2 for c in range(colors)]
 
 
 class _Triangle(NamedTuple):
@@ -132,20 +132,20 @@ class Antialiased(NamedTuple):
 
     def taps(self, axis: Axis, i: Expr) -> _Triangle:
         half, unit = cast(_HALF, "int64"), cast(2.0**-POSITION_BITS, self.dtype)
-        centre, radius = ir.let(axis.centre(i)), ir.let(tirx.max(axis.step, half * 2))
-        first = ir.let(tirx.max(centre - radius + half, 0) >> POSITION_BITS)
-        stop = tirx.min(centre + radius + half >> POSITION_BITS, cast(axis.length, "int64"))
-        offset = cast((first << POSITION_BITS) + half - centre, self.dtype) * unit
+        center, radius = ir.let(axis.center(i)), ir.let(tirx.max(axis.step, half * 2))
+        first = ir.let(tirx.max(center - radius + half, 0) >> POSITION_BITS)
+        stop = tirx.min(center + radius + half >> POSITION_BITS, cast(axis.length, "int64"))
+        offset = cast((first << POSITION_BITS) + half - center, self.dtype) * unit
         fields = cast(first, "int32"), cast(stop - first, "int32"), offset, cast(radius, self.dtype) * unit
         return _Triangle(*map(ir.let, fields))
 
-    def levels(self, source: Source, row: _Triangle, column: _Triangle, colours: int) -> list[Expr]:
-        """A channel of ones is filtered along with the colours, which gives the sum of the weights."""
+    def levels(self, source: Source, row: _Triangle, column: _Triangle, colors: int) -> list[Expr]:
+        """A channel of ones is filtered along with the colors, which gives the sum of the weights."""
 
         def line(y: Expr) -> list[Expr]:
-            return column.weighted_sums(lambda x: [*(source.level(y, x, c) for c in range(colours)), 1], *kind)
+            return column.weighted_sums(lambda x: [*(source.level(y, x, c) for c in range(colors)), 1], *kind)
 
-        kind = colours + 1, self.dtype
+        kind = colors + 1, self.dtype
         *sums, weights = row.weighted_sums(line, *kind)
         reciprocal = ir.let(1 / weights)
         return [total * reciprocal for total in sums]

@@ -26,31 +26,33 @@ def letterbox(
     channels: int = 3,
 ) -> np.ndarray:
     images = [images] if getattr(images, "ndim", 4) < 4 else images
-    wide = np.float64 if np.dtype(dtype) == "float64" else np.float32
-    result = np.full((len(images), *input_wh[::-1], channels), pad, wide)
+    compute_dtype = np.float64 if np.dtype(dtype) == "float64" else np.float32
+    result = np.full((len(images), *input_wh[::-1], channels), pad, compute_dtype)
     resized = _antialiased if antialias else _resized
     for canvas, image in zip(result, images, strict=True):
         (left, width), (top, height) = covered(letterbox, input_wh, image.shape[1::-1])
-        canvas[top : top + height, left : left + width] = resized(_colours(image, swap_rb, channels), width, height)
-    result = (result * wide(scale) - wide(0 if mean is None else mean)) / wide(1 if std is None else std)
+        canvas[top : top + height, left : left + width] = resized(_colors(image, swap_rb, channels), width, height)
+    result = (result * compute_dtype(scale) - compute_dtype(0 if mean is None else mean)) / compute_dtype(
+        1 if std is None else std
+    )
     return result.transpose(0, 3, 1, 2).astype(dtype, "C")
 
 
-def _colours(image: np.ndarray, swap_rb: bool, channels: int) -> np.ndarray:
+def _colors(image: np.ndarray, swap_rb: bool, channels: int) -> np.ndarray:
     """[H, W, 1 or 3]"""
-    colours = np.atleast_3d(image)[..., :3][..., :: -1 if swap_rb else 1]
-    if channels == 1 and colours.shape[2] == 3:
-        return (colours @ np.array([[9798], [19235], [3735]]) + 2**14) // 2**15
-    return colours
+    colors = np.atleast_3d(image)[..., :3][..., :: -1 if swap_rb else 1]
+    if channels == 1 and colors.shape[2] == 3:
+        return (colors @ np.array([[9798], [19235], [3735]]) + 2**14) // 2**15
+    return colors
 
 
 def covered(letterbox: str, input_wh: Sequence[int], image_wh: Sequence[int]) -> list[tuple[int, int]]:
     """For x and for y: where an image begins in the input, and how many pixels it takes."""
-    gain, spans = min(Fraction(int(room), int(n)) for room, n in zip(input_wh, image_wh, strict=True)), []
-    for room, n in zip(input_wh, image_wh, strict=True):
+    gain, spans = min(Fraction(int(available), int(n)) for available, n in zip(input_wh, image_wh, strict=True)), []
+    for available, n in zip(input_wh, image_wh, strict=True):
         sizes = {"darknet": int(n * gain), "ultralytics": round(n * float(gain)), "top_left": int(n * float(gain))}
-        size = max(sizes.get(letterbox, room), 1)
-        spans.append((0 if letterbox == "top_left" else (room - size) // 2, size))
+        size = max(sizes.get(letterbox, available), 1)
+        spans.append((0 if letterbox == "top_left" else (available - size) // 2, size))
     return spans
 
 
@@ -68,8 +70,8 @@ def _antialiased(image: np.ndarray, width: int, height: int) -> np.ndarray:
 
 def _triangles(length: int, size: int) -> np.ndarray:
     """[size, length]: what each pixel contributes to each resized one."""
-    centres = (np.arange(size) + 0.5) * length / size
-    weights = np.maximum(1 - np.abs(np.arange(length) + 0.5 - centres[:, None]) / max(length / size, 1), 0)
+    centers = (np.arange(size) + 0.5) * length / size
+    weights = np.maximum(1 - np.abs(np.arange(length) + 0.5 - centers[:, None]) / max(length / size, 1), 0)
     return weights / weights.sum(1, keepdims=True)
 
 
@@ -93,15 +95,15 @@ def to_image(boxes: np.ndarray, input_wh: Sequence[int], image_wh: Any, clip: bo
     """For [B, ...] whose last axis holds x and y by turns."""
     (result,) = widened(boxes)
     for b, size in enumerate(np.broadcast_to(image_wh, (len(boxes), 2)).astype("int64").tolist()):
-        gain = min(Fraction(int(room), length) for room, length in zip(input_wh, size, strict=True))
-        for axis, (room, length) in enumerate(zip(input_wh, size, strict=True)):
+        gain = min(Fraction(int(available), length) for available, length in zip(input_wh, size, strict=True))
+        for axis, (available, length) in enumerate(zip(input_wh, size, strict=True)):
             if letterbox == "darknet":
                 scaled = max(int(length * gain), 1)
-                pad, scale = (room - scaled) / 2, scaled / length
+                pad, scale = (available - scaled) / 2, scaled / length
             elif letterbox == "ultralytics":
-                pad, scale = round((room - round(length * float(gain))) / 2 - 0.1), float(gain)
+                pad, scale = round((available - round(length * float(gain))) / 2 - 0.1), float(gain)
             else:
-                pad, scale = 0, float(gain) if letterbox == "top_left" else room / length
+                pad, scale = 0, float(gain) if letterbox == "top_left" else available / length
             moved = (boxes[b, ..., axis::2].astype("float64") - pad) / scale
             result[b, ..., axis::2] = moved.clip(0, length) if clip else moved
     return result
