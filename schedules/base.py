@@ -1,4 +1,4 @@
-"""What the CUDA and CPU schedules have in common: answering requests, and the hooks that lowering calls."""
+"""What the CUDA and CPU schedules have in common: dispatching requests, and the hooks that lowering calls."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -29,7 +29,7 @@ class TargetSchedule(ABC):
 
     @classmethod
     def program(cls, request: type[Request]) -> Callable[[Function], Function]:
-        """A decorator that makes a function this target's program for one type of request."""
+        """A decorator that registers a function as this target's program for one type of request."""
 
         def register(function: Function) -> Function:
             cls.programs[request] = function
@@ -53,7 +53,7 @@ class TargetSchedule(ABC):
         return kind(**values)
 
     def changes(self) -> list[tuple[str, str, Any]]:
-        """After lowering: (class, field, value) for every candidate but the defaults, of the configs that were read."""
+        """After lowering: (class, field, value) for each non-default value in the search spaces that were consulted."""
         return [
             (kind.__name__, field, _as_json(value))
             for kind in self._consulted
@@ -67,12 +67,12 @@ class TargetSchedule(ABC):
         return program(request, self) if program else request.compute(self)
 
     @abstractmethod
-    def each(self, count: Expr, are_quick: Expr = None) -> Iterator[Expr]:
-        """In a program, a loop whose iterations are independent and spread over the hardware."""
+    def each(self, count: Expr, is_small: Expr = None) -> Iterator[Expr]:
+        """A loop of independent iterations, run in parallel."""
 
     @abstractmethod
     def parallelise(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
-        """The default rule: spreads the spatial loops of an ordinary `te.compute` stage over the hardware."""
+        """The default `s_tir` rule: parallelizes the spatial loops of an ordinary `te.compute` stage."""
 
     @abstractmethod
     def finish(self, body: tirx.Stmt) -> tirx.Stmt:

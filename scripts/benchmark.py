@@ -34,7 +34,8 @@ def _on_gpu(args: argparse.Namespace) -> dict[str, Any]:
     names = _chosen([row.name for row in (*FRAMES, *WORKLOADS)], args.words)
     if not torch.cuda.is_available():
         sys.exit("PyTorch sees no CUDA device: try --cpu")
-    frames, workloads = [f for f in FRAMES if f.name in names], [w for w in WORKLOADS if w.name in names]
+    frames = [f for f in FRAMES if f.name in names]
+    workloads = [w for w in WORKLOADS if w.name in names]
     return measure(frames, workloads, load_cases(*args.peers))
 
 

@@ -13,12 +13,14 @@ from tvm_vision.selfcheck.samples import clustered_boxes, scores, yolo_head
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000)
-    rounds, rng = parser.parse_args().calls // 4, np.random.default_rng(0)
+    rounds = parser.parse_args().calls // 4
+    rng = np.random.default_rng(0)
     arrays = clustered_boxes(rng, 4000), scores(rng, 4000), yolo_head(rng, 40, 3, 6, 8, 8)
     boxes, values, heads = (torch.tensor(a, device="cuda" if torch.cuda.is_available() else "cpu") for a in arrays)
     print("   calls  process MB  GPU MB")
     for done in range(1, rounds + 1):
-        n, iou = int(rng.integers(1, 4000)), rng.random()
+        n = int(rng.integers(1, 4000))
+        iou = rng.random()
         tv.nms(boxes[:n], values[:n], iou)
         tv.multiclass_nms(boxes[None, :n], values[None, :n, None], iou, max_output=n // 10)
         tv.topk(values[None, :n], n // 2)

@@ -36,7 +36,8 @@ def row(operator: str, points: Iterable[Point], wait: Call) -> str:
         print(f"{operator} {point.name}: {ours:.0f} us against {peer:.0f}", file=sys.stderr)
         ratios[point.name] = peer / ours
     losses = "; ".join(f"{name} ({ratio:.2f}x)" for name, ratio in ratios.items() if ratio < 1)
-    least, median = min(ratios.values()), statistics.median(ratios.values())
+    least = min(ratios.values())
+    median = statistics.median(ratios.values())
     return f"| `{operator}` | {len(ratios)} | {least:.2f}x | {median:.1f}x | {losses} |"
 
 

@@ -160,10 +160,10 @@ def test_empty_input(once):
     assert once.paste_masks(np.ones((0, 3, 3), "float32"), box[:0, 1:], (5, 4)).shape == (0, 4, 5)
 
 
-@pytest.mark.parametrize("side", [1, 7, 28])
-def test_paste_masks_is_torchvisions(either, rng, side):
+@pytest.mark.parametrize("shape", [(1, 1), (7, 7), (28, 28), (4, 6), (9, 2)])
+def test_paste_masks_is_torchvisions(either, rng, shape):
     boxes = np.vstack([proposals(rng, 8, 160, 96), EDGE_BOXES[[0, 1, 4, 5, 6, 8]]])
-    masks = scores(rng, len(boxes), 1, side, side)
+    masks = scores(rng, len(boxes), 1, *shape)
     expected = paste_masks_in_image(torch.tensor(masks), torch.tensor(boxes), (96, 160))
     assert_same(either.paste_masks(masks[:, 0], boxes, (160, 96)), expected[:, 0].numpy(), 1e-5)
 

@@ -1,22 +1,22 @@
-"""The tables that detectors make on the host and kernels read. A field is a number, or a kernel's expression.
+"""The rows of the tables that detectors plan on the host and kernels read. A field is a number or a TIR expression.
 
-They stand apart from `ops`, so that a detector whose modules are cached runs without importing TVM.
+They are defined outside `ops`, so that a detector whose modules are cached runs without importing TVM.
 """
 
 from typing import Any, NamedTuple
 
 TILE = 32
-"""The windows along each side of a cascade's tile. The hits of one row fit a word."""
+"""The number of windows along each side of a cascade's tile. One row's hits are the bits of a 32-bit word."""
 
 HOG_MARGIN = 1
 """A level's border in HOG's atlas is this much wider than its padding, for the gradients at the edge."""
 
 
 class Level(NamedTuple):
-    """One size of a pyramid, in the atlas's pixels.
+    """One level of an image pyramid, in the atlas's pixels.
 
-    Its frame is [left, right) x [top, bottom). That holds the resized image at (x, y), and the image's reflection
-    everywhere else. Frames do not overlap.
+    Its region is [left, right) x [top, bottom), which holds the resized image at (x, y) and a reflected border around
+    it. Regions do not overlap.
     """
 
     left: Any
@@ -38,14 +38,14 @@ class Tile(NamedTuple):
     columns: Any
     rows: Any
     continues: Any
-    """1 if it is the right-hand neighbour of the tile before it, which then has `TILE` columns."""
+    """1 if it is the right-hand neighbor of the tile before it, which then has `TILE` columns."""
 
 
 class Grid(NamedTuple):
-    """The windows of one level. The first is at (x, y) in the level's own pixels. Each row of windows is a line."""
+    """The sliding windows of one level. The first is at (x, y) in the level's own pixels."""
 
-    line: Any
-    """The number of its first line, among those of all levels."""
+    first_row: Any
+    """The index of its first row of windows, counting through the rows of all levels."""
     rows: Any
     columns: Any
     x: Any
@@ -53,7 +53,7 @@ class Grid(NamedTuple):
     step_x: Any
     step_y: Any
     width: Any
-    """Of a window's box, in the image's pixels. Neither side is less than that of an earlier level."""
+    """The size of a window's box in the original image. Neither side is less than on an earlier level."""
     height: Any
     start: Any
-    """Where the detector's verdicts on it begin: the number of a cascade's tile, or of a HOG score."""
+    """The index of the level's first cascade tile, or of its first HOG score."""

@@ -1,4 +1,4 @@
-"""Haar features as short sums, on any target.
+"""Haar features as short weighted sums of integral image entries.
 
 A feature's rectangles share corners, and its unused ones cancel, so its 16 corners merge into 6, 8 or 9 terms.
 """
@@ -14,7 +14,7 @@ from tvm_vision.ops.cascade.haar import CORNERS, HaarFeatures
 
 from ..base import TargetSchedule
 
-_RUN_STARTS = (0, 6, 8, 9, CORNERS)
+_GROUP_STARTS = (0, 6, 8, 9, CORNERS)
 
 
 class Term(NamedTuple):
@@ -39,7 +39,8 @@ class Terms:
         return Term(ir.let(self._cells[i, feature]), ir.let(self._factors[i, feature]))
 
     def _merge(self, request: HaarFeatures, feature: Expr) -> None:
-        cells, signs = ir.local("cells", CORNERS, "int32"), ir.local("signs", CORNERS, "int32")
+        cells = ir.local("cells", CORNERS, "int32")
+        signs = ir.local("signs", CORNERS, "int32")
         for i in ir.loop(CORNERS):
             cells[i], signs[i] = request.corner(feature, i)
         count = ir.variable(0)
@@ -55,10 +56,10 @@ class Terms:
             self._cells[i, feature], self._factors[i, feature] = 0, 0
 
 
-def runs_of(read: Callable[[int], Term]) -> Iterator[list[Term]]:
-    """A feature's terms in runs. The body for a later run is skipped if that run begins with the factor 0."""
+def term_groups(read: Callable[[int], Term]) -> Iterator[list[Term]]:
+    """A feature's terms in groups. The loop body is skipped for a later group whose first factor is 0."""
     with ExitStack() as nested:
-        for start, stop in itertools.pairwise(_RUN_STARTS):
+        for start, stop in itertools.pairwise(_GROUP_STARTS):
             first = read(start)
             if start:
                 nested.enter_context(ir.when(first.factor != 0))

@@ -1,7 +1,7 @@
-"""The first step of RoIAlign on the CPU and on CUDA: each box's weights, worked out once for all channels.
+"""The first step of RoIAlign on every target: each box's interpolation weights, computed once for all channels.
 
-Bilinear weights are separable, so a bin is a sum over its row terms times its column terms. A term is one row or column
-of cells and its weight. Samples that share a cell share its term.
+Bilinear weights are separable, so a bin is a double sum over its row terms and its column terms. A term is one row or
+column of the feature map, with its weight. Samples that read the same row or column share a term.
 """
 
 import functools
@@ -16,46 +16,53 @@ from tvm_vision.ops.images.sampling import Span
 from tvm_vision.ops.rcnn.roi_align import PoolRois
 from tvm_vision.ops.rcnn.roi_bins import Bins
 
-ROWS, COLUMNS = 0, 1
-_QUICK_JOBS = 4096
+ROWS = 0
+COLUMNS = 1
+_MIN_PARALLEL_BINS = 4096
+"""A heuristic: with fewer bins than this, starting a CPU thread takes longer than the work."""
 
 
 class Terms:
-    """The tables of all boxes. Making one adds the loop that fills them to the program."""
+    """The terms of all boxes. The constructor adds the loop that fills them to the program."""
 
     def __init__(self, program: ir.Program, request: PoolRois, schedule: Schedule) -> None:
         boxes, _, height, width = request.shape
-        self._request, self._height = request, height
-        self._rooms = self._room(height, -2), self._room(width, -1)
+        self._request = request
+        self._height = height
+        self._capacities = self._capacity(height, -2), self._capacity(width, -1)
         self.addresses = program.array("addresses", (boxes,), "uint64")
-        """Of each box's features."""
+        """The address of each box's feature map."""
         self.channel_strides = program.array("channel_strides", (boxes,), "int32")
-        self.offsets = program.array("offsets", (boxes, sum(self._rooms)), "int32")
-        """For each box and slot, that of a term's cells within a channel."""
+        self.offsets = program.array("offsets", (boxes, sum(self._capacities)), "int32")
+        """For each box and slot, the offset of a term's row or column within a channel."""
         self.weights = program.array("weights", self.offsets.shape, compute_type(request.dtype))
         self._slots = program.array("slots", (boxes, height + width, 2), "int32")
-        jobs = boxes * (height + width)
-        for job in schedule.each(jobs, jobs < _QUICK_JOBS):
-            self._fill(*map(ir.let, unravel(job, (boxes, height + width))))
+        tasks = boxes * (height + width)
+        for task in schedule.each(tasks, tasks < _MIN_PARALLEL_BINS):
+            self._fill(*map(ir.let, unravel(task, (boxes, height + width))))
 
     def slots(self, k: Expr, axis: int, number: Expr) -> Span:
-        """Where the terms are of one of box k's ROWS or COLUMNS of bins."""
+        """The slots that hold the terms of one row or column of box k's bins. `axis` is ROWS or COLUMNS."""
         return Span(*(ir.let(self._slots[k, number + self._height * axis, end]) for end in range(2)))
 
-    def _room(self, bins: Expr, axis: int) -> Expr:
-        """A sample has two terms. Without a ratio, each cell is in one bin, but for the two that neighbours share."""
-        ratio, levels = self._request.sampling_ratio, self._request.pyramid.levels
+    def _capacity(self, bins: Expr, axis: int) -> Expr:
+        """A sample has two terms. With adaptive sampling, each cell is in one bin, except two that neighbors share."""
+        ratio = self._request.sampling_ratio
+        levels = self._request.pyramid.levels
         longest = functools.reduce(tirx.max, (level.features.shape[axis] for level in levels))
         return select(ratio > 0, 2 * ratio * bins, longest + 2 * bins)
 
     def _fill(self, k: Expr, entry: Expr) -> None:
-        roi, ratio = self._request.roi(k), self._request.sampling_ratio
+        roi = self._request.roi(k)
+        ratio = self._request.sampling_ratio
         with ir.when(entry == 0):
-            self.addresses[k], self.channel_strides[k] = roi.address, roi.strides.channel
+            self.addresses[k] = roi.address
+            self.channel_strides[k] = roi.strides.channel
         rows = entry, 0, roi.strides.row, *roi.rows
-        columns = entry - self._height, self._rooms[ROWS], roi.strides.column, *roi.columns
+        columns = entry - self._height, self._capacities[ROWS], roi.strides.column, *roi.columns
         number, base, stride, *fields = ir.choose(cast(entry >= self._height, "int32"), (rows, columns))
-        bins, first, stop = Bins(*fields), ir.variable(0), ir.variable(0)
+        bins = Bins(*fields)
+        first, stop = ir.variable(0), ir.variable(0)
         with ir.when(bins.samples > 0):
             first.value, limit = (
                 ir.let(base + select(ratio > 0, 2 * ratio * i, bins.tap(i, 0).low + 2 * i))
@@ -74,22 +81,26 @@ class Terms:
 
 
 def _merge_samples(bins: Bins, number: Expr, add: Callable[[Expr, Expr], None]) -> None:
-    """Walks up a bin's samples, and calls `add(cell, weight)` for each cell that it has left behind."""
-    samples, dtype = bins.on_map(number), dtype_of(bins.size)
-    share = ir.let(1 / cast(bins.samples, dtype))
-    cell, own, following = ir.variable(-1), ir.variable(0, dtype), ir.variable(0, dtype)
+    """Visits a bin's samples in ascending order, and calls `add(cell, weight)` once a cell's weight is complete."""
+    samples = bins.on_map(number)
+    dtype = dtype_of(bins.size)
+    sample_weight = ir.let(1 / cast(bins.samples, dtype))
+    cell = ir.variable(-1)
+    current = ir.variable(0, dtype)
+    following = ir.variable(0, dtype)
     for i in ir.loop(samples.size):
         tap = bins.tap(number, select(bins.size < 0, samples.stop - 1 - i, samples.first + i))
         with ir.when(cell.value >= 0, tap.low > cell.value):
-            add(cell.value, own.value * share)
+            add(cell.value, current.value * sample_weight)
             with ir.when(tap.low > cell.value + 1):
-                add(cell.value + 1, following.value * share)
+                add(cell.value + 1, following.value * sample_weight)
                 following.value = 0
-            own.value, following.value = following.value, 0
+            current.value = following.value
+            following.value = 0
         cell.value = tap.low
-        own.value += 1 - tap.weight
+        current.value += 1 - tap.weight
         following.value += tap.weight
     with ir.when(cell.value >= 0):
-        add(cell.value, own.value * share)
+        add(cell.value, current.value * sample_weight)
         with ir.when(cell.value + 1 < bins.length):
-            add(cell.value + 1, following.value * share)
+            add(cell.value + 1, following.value * sample_weight)

@@ -11,18 +11,18 @@ from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, as_expr, dtype_of, substitute
 
 from ..base import TargetSchedule
-from .workers import alone_or_together
+from .workers import serial_or_parallel
 
 
 @attrs.frozen
 class CpuSchedule(TargetSchedule):
     programs: ClassVar = {}
 
-    def each(self, count: Expr, are_quick: Expr = None) -> Iterator[Expr]:
-        return alone_or_together(as_expr(count), are_quick, ir.loop(count), ir.parallel(count))
+    def each(self, count: Expr, is_small: Expr = None) -> Iterator[Expr]:
+        return serial_or_parallel(as_expr(count), is_small, ir.loop(count), ir.parallel(count))
 
     def parallelise(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
-        # The innermost loop stays whole, for LLVM to vectorise.
+        # The innermost loop stays whole, for LLVM to vectorize.
         schedule.parallel(schedule.fuse(*loops[: max(len(loops) - 1, 1)]))
 
     def finish(self, body: tirx.Stmt) -> tirx.Stmt:
@@ -42,6 +42,6 @@ def _on_stack(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _unfused(product: Expr) -> Expr:
-    """Fences a float product, which TVM and LLVM would otherwise fuse with the sum that it feeds."""
+    """Fences a float product, which TVM and LLVM would otherwise contract with the following sum into an FMA."""
     dtype = dtype_of(product)
     return tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", product) if dtype.startswith("float") else product

@@ -1,6 +1,6 @@
-"""Loops that become vector instructions.
+"""Explicitly vectorized loops.
 
-LLVM will not vectorise a loop with a float product in it, because of the fence that keeps the product unfused.
+LLVM does not auto-vectorize a loop that holds a float product, because of the fence that prevents FMA contraction.
 """
 
 import math
@@ -13,12 +13,12 @@ from tvm_vision.language import ir
 from tvm_vision.language.definition import Let
 from tvm_vision.language.expr import Expr, dtype_of
 
-_WIDEST = 32
+_MAX_LANES = 32
 
 
 def lanes(count: int) -> Iterator[Expr]:
     """A loop whose iterations are the lanes of vectors. Its body may hold only stores: no `let` and no branch."""
-    width = count if count <= _WIDEST else math.gcd(count, _WIDEST)
+    width = count if count <= _MAX_LANES else math.gcd(count, _MAX_LANES)
     for first in ir.loop(0, count, width) if width < count else [0]:
         with T.vectorized(0, width) as lane:
             yield first + lane

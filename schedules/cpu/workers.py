@@ -1,4 +1,4 @@
-"""Sharing jobs among the CPU's threads."""
+"""Distributing tasks over the CPU's threads."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,42 +8,45 @@ from tvm import tirx
 from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, as_expr
 
-_WORKERS = 64
+_MAX_WORKERS = 64
+"""The most threads that have scratch memory of their own."""
 
 
-def alone_or_together(jobs: Expr, are_quick: Expr, alone: Iterator[Any], together: Iterator[Any]) -> Iterator[Any]:
-    """The loop on the caller's thread for a single job or where `are_quick` holds, and else the loop on all threads."""
-    if isinstance(jobs, tirx.IntImm) and jobs.value == 1:
-        yield from alone
-    elif are_quick is None:
-        yield from together
+def serial_or_parallel(tasks: Expr, is_small: Expr, serial: Iterator[Any], parallel: Iterator[Any]) -> Iterator[Any]:
+    """The `serial` loop for a single task or where `is_small` holds, and otherwise the `parallel` one."""
+    if isinstance(tasks, tirx.IntImm) and tasks.value == 1:
+        yield from serial
+    elif is_small is None:
+        yield from parallel
     else:
         with ir.cases() as case:
-            with case(are_quick):
-                yield from alone
+            with case(is_small):
+                yield from serial
             with case():
-                yield from together
+                yield from parallel
 
 
 class Workers:
-    """Each worker has its own part of the scratch memory, and takes jobs in turn.
+    """Each worker has its own part of the scratch memory, and takes tasks round-robin.
 
-    Where `are_quick` holds, the jobs take less time than starting a thread does, so the caller's thread does them all.
+    Where `is_small` holds, the tasks take less time than starting a thread, so the calling thread runs them all.
     """
 
-    def __init__(self, jobs: Expr, are_quick: Expr = None) -> None:
-        self._jobs, self._are_quick, self.count = as_expr(jobs), are_quick, tirx.min(jobs, _WORKERS)
+    def __init__(self, tasks: Expr, is_small: Expr = None) -> None:
+        self._tasks = as_expr(tasks)
+        self._is_small = is_small
+        self.count = tirx.min(tasks, _MAX_WORKERS)
 
     def __iter__(self) -> Iterator[tuple[Expr, Expr]]:
         """(worker, job)"""
-        are_quick = None if self._are_quick is None else tirx.any(self._jobs == 1, self._are_quick)
-        return alone_or_together(self._jobs, are_quick, self._alone(), self._together())
+        is_small = None if self._is_small is None else tirx.any(self._tasks == 1, self._is_small)
+        return serial_or_parallel(self._tasks, is_small, self._serial(), self._parallel())
 
-    def _alone(self) -> Iterator[tuple[Expr, Expr]]:
-        for job in ir.loop(self._jobs):
-            yield 0, job
+    def _serial(self) -> Iterator[tuple[Expr, Expr]]:
+        for task in ir.loop(self._tasks):
+            yield 0, task
 
-    def _together(self) -> Iterator[tuple[Expr, Expr]]:
+    def _parallel(self) -> Iterator[tuple[Expr, Expr]]:
         for worker in ir.parallel(self.count):
-            for job in ir.loop(worker, self._jobs, self.count):
-                yield worker, job
+            for task in ir.loop(worker, self._tasks, self.count):
+                yield worker, task

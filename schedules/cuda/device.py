@@ -3,6 +3,7 @@
 import attrs
 
 _TYPICAL = {
+    "compute_75": (40, 64),  # PTX has to fit the least shared memory of any GPU that can run it.
     "sm_75": (40, 64),
     "sm_80": (108, 163),
     "sm_86": (82, 99),
@@ -15,10 +16,10 @@ _TYPICAL = {
     "sm_120": (170, 99),
     "sm_121": (48, 99),
 }
-"""The multiprocessors of a common GPU of each architecture, and the KiB of shared memory that a block can have."""
+"""For each architecture: the SM count of a common GPU, and the KiB of shared memory that a block can opt in to."""
 _UNKNOWN = 80, 99
 _CONFIG_MULTIPROCESSORS = 132
-"""Configs and tuning logs state numbers of blocks for a GPU with this many."""
+"""Configs and tuning logs state numbers of blocks for the H100 SXM, which has this many SMs."""
 
 
 @attrs.frozen
@@ -35,5 +36,5 @@ class Device:
         return cls(arch, multiprocessors, shared_kib * 1024)
 
     def scaled(self, blocks: int) -> int:
-        """A config's number of blocks, changed so that each multiprocessor of this GPU gets the same share."""
+        """A config's number of blocks, scaled so that each multiprocessor of this GPU gets as many as on the H100."""
         return max(blocks * self.multiprocessors // _CONFIG_MULTIPROCESSORS, 1)

@@ -1,4 +1,4 @@
-"""The last pass over a CUDA program: it keeps the arithmetic as defined, and choices free of branches."""
+"""The last pass over a CUDA program: it preserves IEEE rounding, and emits selects without branches."""
 
 import math
 import struct
@@ -17,14 +17,14 @@ _CHOOSE = "template <class A, class B> __device__ inline auto choose(bool c, A a
 
 def rewrite(body: tirx.Stmt) -> tirx.Stmt:
     """Only kernels are rewritten: the host has none of CUDA's intrinsics."""
-    return tvm_ffi.structural_map(body, [(tirx.For, _plain_kernel), (tirx.AttrStmt, _written_kernel)])
+    return tvm_ffi.structural_map(body, [(tirx.For, _scheduled_kernel), (tirx.AttrStmt, _hand_written_kernel)])
 
 
-def _as_defined(kernel: tirx.Stmt) -> tirx.Stmt:
+def _with_exact_rounding(kernel: tirx.Stmt) -> tirx.Stmt:
     rules = [
         (tirx.Mul, partial(_rounded, "mul")),
         (tirx.Div, partial(_rounded, "div")),
-        (tirx.FloatImm, _in_full),
+        (tirx.FloatImm, _exact_constant),
         (ir.Call, _math),
     ]
     return tvm_ffi.structural_map(kernel, rules)
@@ -37,7 +37,7 @@ def _rounded(operation: str, node: Expr) -> Expr:
     return tirx.call_pure_extern(dtype, _ROUNDED[dtype].format(operation), node.a, node.b)
 
 
-def _in_full(constant: tirx.FloatImm) -> Expr:
+def _exact_constant(constant: tirx.FloatImm) -> Expr:
     """TVM writes a float64 with 15 decimal places. One that needs more is given by its bits."""
     value = constant.value
     if dtype_of(constant) != "float64" or math.isnan(value) or float(f"{value:.15f}") == value:
@@ -46,7 +46,8 @@ def _in_full(constant: tirx.FloatImm) -> Expr:
 
 
 def _math(call: ir.Call) -> Expr:
-    name, dtype = call.op.name, dtype_of(call)
+    name = call.op.name
+    dtype = dtype_of(call)
     if name == "tirx.address_of" and dtype == "uint64":
         return tirx.call_pure_extern(dtype, "(size_t)", tirx.address_of(call.args[0]))
     if name == "tirx.sqrt":
@@ -59,17 +60,17 @@ def _math(call: ir.Call) -> Expr:
     return call
 
 
-def _plain_kernel(loop: tirx.For) -> tirx.Stmt:
+def _scheduled_kernel(loop: tirx.For) -> tirx.Stmt:
     """Skips the launch of an empty grid, for which TVM would run one block."""
     is_grid = loop.thread_binding is not None and loop.thread_binding.thread_tag == "blockIdx.x"
-    return tirx.IfThenElse(loop.extent > 0, _as_defined(loop), None) if is_grid else loop
+    return tirx.IfThenElse(loop.extent > 0, _with_exact_rounding(loop), None) if is_grid else loop
 
 
-def _written_kernel(scope: tirx.AttrStmt) -> tirx.Stmt:
+def _hand_written_kernel(scope: tirx.AttrStmt) -> tirx.Stmt:
     """Turns selects into `?:`. TVM would write an `if`, across which nvcc moves no load, so loads could not overlap."""
     if scope.attr_key != "hand_threaded":
         return scope
-    return tvm_ffi.structural_map(_as_defined(scope), [(tirx.Select, _select), (ir.Call, _either_load)])
+    return tvm_ffi.structural_map(_with_exact_rounding(scope), [(tirx.Select, _select), (ir.Call, _either_load)])
 
 
 def _choose(condition: Expr, yes: Expr, no: Expr, dtype: Any) -> Expr:

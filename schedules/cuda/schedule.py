@@ -20,7 +20,7 @@ _THREADS = 256
 class CudaSchedule(TargetSchedule):
     arch: str
     multiprocessors: int | None = attrs.field(default=None, validator=attrs.validators.optional(attrs.validators.gt(0)))
-    """How many the GPU that will run the code has. By default, as many as a common GPU of the architecture."""
+    """The SM count of the GPU that will run the code. By default, that of a common GPU of the architecture."""
 
     programs: ClassVar = {}
 
@@ -34,7 +34,7 @@ class CudaSchedule(TargetSchedule):
         """The most shared memory that one block can have."""
         return self.device.shared_bytes
 
-    def each(self, count: Expr, are_quick: Expr = None) -> Iterator[Expr]:
+    def each(self, count: Expr, is_small: Expr = None) -> Iterator[Expr]:
         return launch.each(count, _THREADS)
 
     def parallelise(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:

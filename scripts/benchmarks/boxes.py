@@ -13,7 +13,10 @@ from tvm_vision.selfcheck.samples import clustered_boxes, rotated_boxes, scores
 
 from .workload import Workload, on_gpu, on_host, seeded
 
-_IOU, _SIGMA, _SOFT_IOU, _LEAST_SCORE = 0.5, 0.5, 0.3, 0.001
+_IOU = 0.5
+_SIGMA = 0.5
+_SOFT_IOU = 0.3
+_LEAST_SCORE = 0.001
 _ROTATED = {"box_format": "cxcywhr"}
 _HAS_ROTATED_PEER = hasattr(torch.ops.torchvision, "box_iou_rotated")
 """Older releases of torchvision have none."""
@@ -54,7 +57,9 @@ def _torch_rotated_nms(boxes: torch.Tensor, values: torch.Tensor) -> torch.Tenso
 
 
 def _torch_soft_nms(method: str, boxes: torch.Tensor, values: torch.Tensor) -> tuple[list[float], list[int]]:
-    iou, left, taken = torchvision.ops.box_iou(boxes, boxes), values.clone(), {}
+    iou = torchvision.ops.box_iou(boxes, boxes)
+    left = values.clone()
+    taken = {}
     weights = torch.exp(-iou * iou / _SIGMA) if method == "gaussian" else torch.where(iou > _SOFT_IOU, 1 - iou, 1)
     weights.fill_diagonal_(0)
     while (score := float(left[best := int(left.argmax())])) > _LEAST_SCORE:

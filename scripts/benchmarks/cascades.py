@@ -17,7 +17,9 @@ from tvm_vision.selfcheck.samples.cascades import haar_inputs, labelled_patches,
 
 from .workload import Workload, on_gpu, on_host, require, seeded, tenfold
 
-_FEATURES, _SAMPLES, _SIDE = 16384, 6977, 19
+_FEATURES = 16384
+_SAMPLES = 6977
+_SIDE = 19
 _CHECKED = slice(None, None, 61)
 _ROUNDS = 200
 
@@ -55,12 +57,14 @@ def _haar_inputs(features: int = _FEATURES, samples: int = _SAMPLES, side: int =
 
 
 def _matrix(features: int, samples: int, side: int) -> Workload:
-    name, peers = f"haar matrix {features}x{samples}, {side}x{side}", {"torch": _torch_haar}
+    name = f"haar matrix {features}x{samples}, {side}x{side}"
+    peers = {"torch": _torch_haar}
     return Workload(name, partial(_haar_inputs, features, samples, side), tv.haar_features, _check_haar, peers)
 
 
 def _round_inputs(features: int = _FEATURES) -> tuple[torch.Tensor, ...]:
-    values, labels = _torch_haar(*_haar_inputs(features)), np.arange(_SAMPLES) < _SAMPLES // 3
+    values = _torch_haar(*_haar_inputs(features))
+    labels = np.arange(_SAMPLES) < _SAMPLES // 3
     weights = 0.5 / np.where(labels, labels.sum(), (~labels).sum())
     return values, values.argsort(stable=True).short(), *on_gpu(labels.astype("uint8"), weights)
 
@@ -73,7 +77,8 @@ def _late_round_inputs(features: int) -> tuple[torch.Tensor, ...]:
 
 
 def _torch_round(values: torch.Tensor, order: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> Any:
-    signed, indices = torch.where(labels == 1, weights, -weights), order.long()
+    signed = torch.where(labels == 1, weights, -weights)
+    indices = order.long()
     balance = (2 * signed[indices].cumsum(1) - signed.sum()).abs_()
     return balance[:, :-1].masked_fill_(values.gather(1, indices).diff() == 0, 0).max(1)
 
@@ -84,7 +89,8 @@ def _check_round(stumps: Any, values: torch.Tensor, order: torch.Tensor, *sample
 
 
 def _late_round(features: int) -> Workload:
-    name, peers = f"stump round {features}x{_SAMPLES}, no signal", {"torch": _torch_round}
+    name = f"stump round {features}x{_SAMPLES}, no signal"
+    peers = {"torch": _torch_round}
     return Workload(name, partial(_late_round_inputs, features), tv.best_stumps, _check_round, peers)
 
 

@@ -30,7 +30,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 _HAAR_FACES = cv2.data.haarcascades + "haarcascade_frontalface_default.xml"
-_SECONDS, _TURN_SECONDS, _LEAST_TURNS = 4, 0.02, 5
+_SECONDS = 4
+_TURN_SECONDS = 0.02
+_LEAST_TURNS = 5
 
 
 class Pair(NamedTuple):
@@ -59,7 +61,8 @@ def _batched_nms(n: int, classes: int) -> Pair:
 
 
 def _nms(n: int) -> Pair:
-    boxes, values = clustered_boxes(seeded(), n), scores(seeded(), n)
+    boxes = clustered_boxes(seeded(), n)
+    values = scores(seeded(), n)
     model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
         nms (float[1, N, 4] boxes, float[1, 1, N] scores) => (int64[K, 3] kept)
         <int64 most = {{{n}}}, float iou = {{0.5}}> {{ kept = NonMaxSuppression(boxes, scores, most, iou) }}""")
@@ -78,7 +81,9 @@ def _same_boxes(ours: Any, theirs: Any) -> bool:
 
 
 def _hog(*channels: int) -> Pair:
-    image, svm, hog = photographs(), cv2.HOGDescriptor_getDefaultPeopleDetector(), cv2.HOGDescriptor()
+    image = photographs()
+    svm = cv2.HOGDescriptor_getDefaultPeopleDetector()
+    hog = cv2.HOGDescriptor()
     image = np.dstack([image, image[::-1], image // 2]) if channels else image
     hog.setSVMDetector(svm)
     return Pair(partial(tv.hog_detect, image, svm), "OpenCV", partial(hog.detectMultiScale, image), _same_boxes)
@@ -91,7 +96,8 @@ def _portrait() -> np.ndarray:
 
 def _cascade(make_image: Callable[[], np.ndarray], path: str = _HAAR_FACES) -> Pair:
     """OpenCV is given our copy of the file, since it cannot read scikit-image's."""
-    image, cascade = make_image(), tv.Cascade.load(path)
+    image = make_image()
+    cascade = tv.Cascade.load(path)
     with tempfile.TemporaryDirectory() as folder:
         cascade.save(f"{folder}/cascade.xml")
         peer = partial(cv2.CascadeClassifier(f"{folder}/cascade.xml").detectMultiScale2, image)

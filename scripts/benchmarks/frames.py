@@ -9,7 +9,9 @@ import numpy as np
 
 from .workload import seeded
 
-_CALLS, _WARM_UP_CALLS, _CALLS_IN_A_TURN = 1000, 50, 100
+_CALLS = 1000
+_WARM_UP_CALLS = 50
+_CALLS_IN_A_TURN = 100
 
 Inputs = tuple[Any, ...]
 
@@ -33,7 +35,8 @@ class Frames:
 
     def measure(self, wait: Callable[[], Any]) -> dict[str, Any]:
         """The contestants take turns, which shares out the noise of other work on the machine."""
-        rng, calls = seeded(), {"ours": self.ours, **self.peers}
+        rng = seeded()
+        calls = {"ours": self.ours, **self.peers}
         sizes = rng.integers(*self.sizes, _WARM_UP_CALLS + _CALLS, endpoint=True).tolist()
         frames = [self.make(rng, size) for size in sizes]
         times: dict[str, list[float]] = {name: [] for name in calls}

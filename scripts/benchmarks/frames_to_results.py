@@ -17,8 +17,14 @@ from tvm_vision.selfcheck.samples.yolo_tasks import prototypes
 
 from .workload import Workload, on_gpu, on_host, require, seeded
 
-_INPUT, _IMAGE, _TOP, _ZOOM = (640, 640), (1920, 1080), 140, 3
-_ROWS, _OBJECTS, _SCORE, _IOU = 8400, 20, 0.25, 0.45
+_INPUT = (640, 640)
+_IMAGE = (1920, 1080)
+_TOP = 140
+_ZOOM = 3
+_ROWS = 8400
+_OBJECTS = 20
+_SCORE = 0.25
+_IOU = 0.45
 
 
 def _same_as_reference(run: Callable[..., Any]) -> Callable[..., None]:
@@ -48,7 +54,8 @@ def _letterbox(batch: int) -> Workload:
 
 
 def _inside(boxes: Tensor, height: int, width: int) -> Tensor:
-    (x1, y1, x2, y2), count = boxes.T[..., None, None], partial(torch.arange, device=boxes.device)
+    x1, y1, x2, y2 = boxes.T[..., None, None]
+    count = partial(torch.arange, device=boxes.device)
     x, y = count(width), count(height)[:, None]
     return ((x1 <= x) & (x < x2)) & ((y1 <= y) & (y < y2))
 
@@ -139,11 +146,15 @@ def _torch_obb(output: Tensor) -> tuple[Tensor, ...]:
     """Not exact: boxes overlap as Gaussians do, and one that is itself suppressed still suppresses."""
     rows, scores, labels = _candidates(output, 15)
     scores, order = scores.sort(descending=True)
-    rows, labels = rows[order], labels[order]
-    cos, sin, (along, across) = rows[:, -1].cos(), rows[:, -1].sin(), (rows[:, 2:4] ** 2 / 12).T
+    rows = rows[order]
+    labels = labels[order]
+    cos, sin = rows[:, -1].cos(), rows[:, -1].sin()
+    along, across = (rows[:, 2:4] ** 2 / 12).T
     own = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2, (along - across) * cos * sin
-    (xx, yy, xy), (dx, dy) = ((v[:, None] + v) / 2 for v in own), (rows[:, None, :2] - rows[:, :2]).unbind(2)
-    mixed, spread = xx * yy - xy**2, (along * across).sqrt()
+    xx, yy, xy = ((v[:, None] + v) / 2 for v in own)
+    dx, dy = (rows[:, None, :2] - rows[:, :2]).unbind(2)
+    mixed = xx * yy - xy**2
+    spread = (along * across).sqrt()
     distance = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / (8 * mixed) + (mixed / spread.outer(spread)).log() / 2
     overlap = 1 - (1 - (-distance).exp()).clamp(min=0).sqrt()
     (kept,) = torch.where(~((overlap > _IOU) & (labels[:, None] == labels)).triu(1).any(0))
@@ -163,7 +174,8 @@ def _one_call(function: str, make: Callable[[], Any], peers: dict[str, Any], **o
 
     def check(found: Any, *outputs: Tensor) -> None:
         assert_same(on_host(*found), run(tv.reference, *on_host(*outputs)), 1e-5)
-        (peer,), count = peers.values(), int(found.count[0])
+        (peer,) = peers.values()
+        count = int(found.count[0])
         require(count >= _OBJECTS - 5, f"only {count} of {_OBJECTS} objects were found")
         if peer is not _torch_obb:
             require(torch.allclose(peer(*outputs)[0], found.boxes[0, :count], atol=0.01), "the peer has other boxes")

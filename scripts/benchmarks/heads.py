@@ -14,7 +14,10 @@ from tvm_vision.selfcheck.samples.heads import box_head_outputs, dense_outputs, 
 
 from .workload import Workload, on_gpu, on_host, require, seeded
 
-_WIDTH, _HEIGHT, _PROPOSALS, _CLASSES = 1216, 800, 1000, 91
+_WIDTH = 1216
+_HEIGHT = 800
+_PROPOSALS = 1000
+_CLASSES = 91
 _SIZE = _WIDTH, _HEIGHT
 _LEVEL_SIZES = [9 * rows * columns for rows, columns in pyramid(*_SIZE, 8)]
 
@@ -33,7 +36,9 @@ def _fpn_inputs(batch: int) -> tuple[Any, ...]:
 
 
 def _torch_proposals(logits: Any, deltas: Any, anchors: torch.Tensor) -> Any:
-    rpn, batch, sizes = _stock("FasterRCNN").rpn, len(logits[0]), [level[0].numel() for level in logits]
+    rpn = _stock("FasterRCNN").rpn
+    batch = len(logits[0])
+    sizes = [level[0].numel() for level in logits]
     objectness, steps = concat_box_prediction_layers(logits, deltas)
     boxes = rpn.box_coder.decode(steps, [anchors] * batch).view(batch, -1, 4)
     return rpn.filter_proposals(boxes, objectness, [_SIZE[::-1]] * batch, sizes)

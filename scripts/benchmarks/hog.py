@@ -17,7 +17,10 @@ from tvm_vision.selfcheck.samples import linear_svm, random_image
 
 from .workload import Workload, on_gpu, on_host, require, seeded, tenfold
 
-_WIDTH, _HEIGHT, _HITS, _CROPS = 1920, 1080, 200, 10_000
+_WIDTH = 1920
+_HEIGHT = 1080
+_HITS = 200
+_CROPS = 10_000
 _CHANNELS = {"gray": (), "BGRA": (4,)}
 _CHECKED_LEVELS = (9, 26, 43)
 

@@ -13,7 +13,10 @@ from tvm_vision.selfcheck.samples import rpn_outputs
 
 from .workload import Workload, on_gpu, on_host, seeded, tenfold
 
-_SCALES, _RATIOS, _HEIGHT, _WIDTH = (8, 16, 32), (0.5, 1, 2), 38, 63
+_SCALES = (8, 16, 32)
+_RATIOS = (0.5, 1, 2)
+_HEIGHT = 38
+_WIDTH = 63
 
 
 @cache
@@ -30,7 +33,8 @@ def _torch_proposal(cls_prob: torch.Tensor, bbox_pred: torch.Tensor, im_info: to
     centres, sizes = _anchors()
     scores, best = cls_prob[:, cls_prob.shape[1] // 2 :].permute(0, 2, 3, 1).flatten(1).topk(6000)
     deltas = bbox_pred.permute(0, 2, 3, 1).reshape(len(best), -1, 4).take_along_dim(best[..., None], 1)
-    middle, reach = centres[best] + deltas[..., :2] * sizes[best], deltas[..., 2:].exp() * sizes[best] / 2
+    middle = centres[best] + deltas[..., :2] * sizes[best]
+    reach = deltas[..., 2:].exp() * sizes[best] / 2
     boxes = torch.cat([middle - reach, middle + reach], -1).clamp(min=0).minimum(im_info[:, None, [1, 0, 1, 0]] - 1)
     return [b[torchvision.ops.nms(b, s, 0.7)[:300]] for b, s in zip(boxes, scores, strict=True)]
 
@@ -44,7 +48,8 @@ def _inputs(batch: int) -> tuple[torch.Tensor, ...]:
 
 
 def _proposal(batch: int) -> Workload:
-    name, peers = f"proposal {_HEIGHT}x{_WIDTH}x9, batch {batch}", {"torch+torchvision": _torch_proposal}
+    name = f"proposal {_HEIGHT}x{_WIDTH}x9, batch {batch}"
+    peers = {"torch+torchvision": _torch_proposal}
     return Workload(name, partial(_inputs, batch), partial(tv.proposal, scales=_SCALES), _check, peers, case="")
 
 

@@ -38,13 +38,17 @@ def gpu_tables(rows: list[Row]) -> str:
 def chart(results: dict[str, Any]) -> str:
     """SVG: a bar for each ratio, on a logarithmic scale that starts at the fastest peer."""
     rows = [row for row in results["frames"] + _split(results["rows"])[0] if row.get("ratio")]
-    left, decade, step, height = 330, 190, 18, 18 * len(rows) + 40
+    left = 330
+    decade = 190
+    step = 18
+    height = 18 * len(rows) + 40
     parts = ['<rect width="100%" height="100%" fill="white"/>']
     for power in range(3):
         x = left + power * decade
         parts.append(f'<path d="M{x} 24V{height - 8}" stroke="#ccc"/><text x="{x - 6}" y="16">{10**power}x</text>')
     for number, row in enumerate(rows):
-        y, width = 30 + number * step, decade * math.log10(row["ratio"])
+        y = 30 + number * step
+        width = decade * math.log10(row["ratio"])
         parts += [
             f'<text x="8" y="{y + 10}">{escape(row["name"])}</text>',
             f'<path d="M{left} {y + 6}h{width:.0f}" stroke="{"#287" if width >= 0 else "#c43"}" stroke-width="12"/>',
@@ -79,7 +83,8 @@ def _growth(pair: tuple[Row, Row]) -> list[str]:
 def _cells(row: Row) -> list[str]:
     if "error" in row:
         return [row["name"], f"failed: {row['error'].splitlines()[0]}"]
-    us, peer = row["us"], row["fastest_peer"]
+    us = row["us"]
+    peer = row["fastest_peer"]
     cells = [row["name"], peer or "none", _number(peer and row["peers"][peer]["us"]), _number(us), _times(row["ratio"])]
     if "p99_us" in row:
         return [*cells, _number(peer and row["peers"][peer]["p99_us"]), _number(row["p99_us"])]

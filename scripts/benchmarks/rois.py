@@ -13,7 +13,10 @@ from tvm_vision.selfcheck.samples.rois import FPN_SCALES, indexed_proposals, pro
 
 from .workload import Workload, on_gpu, seeded
 
-_WIDTH, _HEIGHT, _CHANNELS, _SAMPLES = 1216, 800, 256, 2
+_WIDTH = 1216
+_HEIGHT = 800
+_CHANNELS = 256
+_SAMPLES = 2
 _TOLERANCE = {torch.float32: 5e-4, torch.float16: 3e-3}
 """torchvision's CUDA code fuses the steps of a sample's position, which moves it by a last digit."""
 
@@ -34,7 +37,8 @@ def _multiscale(n: int, side: int, dtype: torch.dtype, batch: int, channels_last
         return [level.contiguous(memory_format=layout) for level in features.values()], boxes
 
     def make() -> tuple[Any, ...]:
-        rng, sizes = seeded(), [(int(_HEIGHT * scale), int(_WIDTH * scale)) for scale in FPN_SCALES]
+        rng = seeded()
+        sizes = [(int(_HEIGHT * scale), int(_WIDTH * scale)) for scale in FPN_SCALES]
         features = {size: _noise(batch, _CHANNELS, *size).to(dtype) for size in sizes}
         return adopt(features, list(on_gpu(*(proposals(rng, n, _WIDTH, _HEIGHT) for _ in range(batch)))))
 

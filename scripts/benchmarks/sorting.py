@@ -46,7 +46,8 @@ def _same_width(result: Any) -> dict[str, Any]:
 
 
 def _argsort(kind: str, rows: int, length: int, make: Callable[[int, int], torch.Tensor], note: str = "") -> Workload:
-    ours, peers = partial(tv.argsort, descending=kind == "f32"), {"torch.sort": _torch_sort}
+    ours = partial(tv.argsort, descending=kind == "f32")
+    peers = {"torch.sort": _torch_sort}
     name = f"argsort {kind} {rows}x{length}{note}"
     return Workload(name, lambda: (make(rows, length),), ours, _check, peers, like=_same_width)
 
@@ -57,7 +58,9 @@ def _check_both(result: Any, x: torch.Tensor) -> None:
 
 
 def _sort(rows: int, length: int) -> Workload:
-    name, ours, peers = f"f32 {rows}x{length}", partial(tv.sort, descending=True), {"torch.sort": _torch_sort}
+    name = f"f32 {rows}x{length}"
+    ours = partial(tv.sort, descending=True)
+    peers = {"torch.sort": _torch_sort}
     return Workload(
         f"sort {name}", lambda: (_scores(rows, length),), ours, _check_both, peers, f"argsort {name}", like=_same_width
     )

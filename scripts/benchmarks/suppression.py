@@ -38,7 +38,8 @@ def check_kept(kept: torch.Tensor, boxes: torch.Tensor, values: torch.Tensor, *r
     """Greedy NMS has one solution: in order of score, a box is kept just when no kept box before it suppresses it."""
     *labels, threshold = rest
     order = values.argsort(stable=True, descending=True)
-    rank, is_beaten = order.argsort(), torch.zeros_like(values, dtype=torch.bool)
+    rank = order.argsort()
+    is_beaten = torch.zeros_like(values, dtype=torch.bool)
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
     for some in kept[:, None].split(512):
         sides = torch.minimum(boxes[some, 2:], boxes[:, 2:]) - torch.maximum(boxes[some, :2], boxes[:, :2])
@@ -81,7 +82,8 @@ def _nms(n: int, make: Callable[[int], tuple[np.ndarray, np.ndarray]] = _cluster
 
 def _dense(batch: int, n: int, classes: int, candidates: int) -> Inputs:
     """About so many of an image's scores are over one half."""
-    rng, generator = seeded(), torch.Generator("cuda").manual_seed(0)
+    rng = seeded()
+    generator = torch.Generator("cuda").manual_seed(0)
     table = torch.rand(batch, n, classes, device="cuda", generator=generator).mul_(n * classes / candidates)
     return *on_gpu(batch_of_boxes(rng, batch, n)), table.add_(1).reciprocal_(), 0.7, 0.5
 

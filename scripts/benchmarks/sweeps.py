@@ -91,7 +91,8 @@ def roi_align(move: Move) -> Iterator[Point]:
 
 def paste_masks(move: Move) -> Iterator[Point]:
     for n, side in itertools.product((1, 30), (100, 1500)):
-        masks, boxes = move(scores(seeded(), n, 28, 28)), move(proposals(seeded(), n, side, side))
+        masks = move(scores(seeded(), n, 28, 28))
+        boxes = move(proposals(seeded(), n, side, side))
         ours = partial(tv.paste_masks, masks, boxes, (side, side))
         peer = partial(paste_masks_in_image, masks[:, None], boxes, (side, side))
         yield Point(f"{n} into {side}x{side}", ours, peer, lambda ours, theirs: _close(ours, theirs[:, 0]))

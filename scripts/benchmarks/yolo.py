@@ -15,19 +15,21 @@ from tvm_vision.selfcheck.samples import YOLO_ANCHORS, yolo_head
 from .frames import Frames, Inputs
 from .workload import Workload, on_gpu, on_host, require, seeded, tenfold
 
-_CUT, _SIDE, _GRIDS, _CHANNELS = 0.25, 416, (13, 26, 52), 85
+_CUT = 0.25
+_SIDE = 416
+_GRIDS = (13, 26, 52)
+_CHANNELS = 85
 _ANCHORS = np.array(YOLO_ANCHORS, "float32")
 
 
 def _torch_decode(x: torch.Tensor, anchors: torch.Tensor, activation: str) -> tuple[torch.Tensor, ...]:
     """Centres, sizes, objectness and class scores of an NHWC head."""
     side = x.shape[1]
-    x, steps = x.unflatten(3, (len(anchors), -1)), torch.arange(side, device="cuda")
+    x = x.unflatten(3, (len(anchors), -1))
+    steps = torch.arange(side, device="cuda")
     cells = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)[:, :, None]
-    objectness, classes = (
-        x[..., 4:5].sigmoid(),
-        x[..., 5:].softmax(-1) if activation == "softmax" else x[..., 5:].sigmoid(),
-    )
+    objectness = x[..., 4:5].sigmoid()
+    classes = x[..., 5:].softmax(-1) if activation == "softmax" else x[..., 5:].sigmoid()
     return (x[..., :2].sigmoid() + cells) / side, x[..., 2:4].exp() * anchors / side, objectness, objectness * classes
 
 
@@ -106,7 +108,8 @@ def _yolo(batch: int, score: float, most: int) -> Workload:
             require(len(ours ^ theirs) <= len(theirs) // 1000, f"{len(ours ^ theirs)} detections differ")
         require((np.diff(found.scores) <= 0).all(), "the scores are out of order")
 
-    name, peers = f"yolov3 score {score}, batch {batch}", {"torch+torchvision": _torch_yolo}
+    name = f"yolov3 score {score}, batch {batch}"
+    peers = {"torch+torchvision": _torch_yolo}
     return Workload(name, partial(_heads, batch, score), partial(run, tv), check, peers, adopt=_raw_heads)
 
 

@@ -1,4 +1,4 @@
-"""The public functions. Each checks its scalars and types, chooses a variant, and makes one call.
+"""The public functions. Each checks its scalars and element types, chooses a variant, and makes one call.
 
 Every module of this package is imported, so a function marked with `@operator` appears in `OPERATORS`.
 """

@@ -1,4 +1,4 @@
-"""Checks of arguments. Each error names the argument, what was expected and what came."""
+"""Argument checks. Each error names the argument, what was expected and what was received."""
 
 import math
 import operator
@@ -50,10 +50,10 @@ def tensor(place: Place, name: str, array: Array, dtypes: Collection[str], *shap
 
 
 def detached(name: str, array: Array) -> None:
-    """For an argument of the kind `Detached`, or a list of them."""
+    """Refuses an input that requires a gradient, for an operator that is not differentiable. It also takes lists."""
     for item in array if isinstance(array, (list, tuple)) else (array,):
         if getattr(item, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-            raise ValueError(f"{name}: requires a gradient, but the result has none; detach it, or use torch.no_grad()")
+            raise ValueError(f"{name}: requires a gradient, but this is not differentiable; detach it or use no_grad()")
 
 
 def is_symbol(value: Any) -> bool:
@@ -89,7 +89,7 @@ def constant(place: Place, name: str, values: Any, dtype: str, dtypes: Collectio
 
 
 def reshaped(place: Place, values: Array, shape: Sequence[Any]) -> Array:
-    """For a result of `constant`."""
+    """Reshapes a result of `constant`."""
     return values.reshape(shape) if type(values) is np.ndarray else place.reshape(values, shape)
 
 
@@ -142,7 +142,7 @@ def integer(name: str, value: Any, least: int = 0, most: float = MAX_ELEMENTS) -
 
 
 def limit(name: str, value: Any) -> int:
-    """An upper bound that sizes nothing, so it may be None or as large as the caller likes."""
+    """An upper limit that does not size any result, so it may be None or arbitrarily large."""
     if value is None:
         return MAX_ELEMENTS
     number = integer(name, value, most=math.inf)
@@ -160,7 +160,7 @@ def size_pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
 
 
 def dtype_name(value: Any) -> str:
-    """Of a type that is given by name, or as NumPy or PyTorch spell it."""
+    """The name of a dtype that is given as a string, or as a NumPy or PyTorch type."""
     if isinstance(value, str):
         return value
     return value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")

@@ -9,7 +9,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
 def operator(function: Function) -> Function:
-    """A decorator that gives a function to `tvm_vision`, Relax, Relay and PyTorch, which reads its annotations."""
+    """A decorator that exposes a function in `tvm_vision`, Relax, Relay and PyTorch, which reads its annotations."""
     if OPERATORS.setdefault(function.__name__, function) is not function:
         raise ValueError(f"there is already a public function called {function.__name__!r}")
     return function

@@ -1,4 +1,4 @@
-"""Waiting for all of an image's groups, from a module whose results have a fixed shape."""
+"""Getting all of an image's groups from a module whose results have a fixed shape. It synchronizes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,22 +11,23 @@ _FIRST_ROWS = 2048
 def all_groups(
     place: ArrayPlace, group: Callable[[int, int], list[Any]], max_hits: int, threshold: int
 ) -> tuple[Array, Array]:
-    """The boxes and their merits, from `group(max_hits, max_output)`, which is a `run_counted` on one image.
+    """The boxes and their scores or neighbor counts, from `group(max_hits, max_output)`.
 
-    It is called again if the image turns out to need more room.
+    `group` is a `run_counted` on one image. It is called again if the image turns out to need a larger capacity.
     """
     rows = _first_rows(place, max_hits)
     while True:
-        most = max_hits // (threshold + 1)
-        boxes, merits, count = group(max_hits, rows := min(rows, most))
+        max_groups = max_hits // (threshold + 1)
+        boxes, confidences, count = group(max_hits, rows := min(rows, max_groups))
         if count < 0:
             max_hits = rows = -count
-        elif count == rows < most:
-            rows = most
+        elif count == rows < max_groups:
+            rows = max_groups
         else:
             break
-    boxes, merits = place.leading(boxes, count), place.leading(merits, count)
-    return (place.copy(boxes), place.copy(merits)) if place.is_host or rows > _FIRST_ROWS else (boxes, merits)
+    boxes = place.leading(boxes, count)
+    confidences = place.leading(confidences, count)
+    return (place.copy(boxes), place.copy(confidences)) if place.is_host or rows > _FIRST_ROWS else (boxes, confidences)
 
 
 def _first_rows(place: ArrayPlace, max_hits: int) -> int:

@@ -1,1 +1,1 @@
-"""The language that operators are written in: definitions, expressions, and a layer over the IR builder."""
+"""The building blocks of definitions and schedules: scalar expressions, and a thin layer over TVM's IR builder."""

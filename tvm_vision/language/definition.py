@@ -1,8 +1,8 @@
-"""What an operator's definition is made of.
+"""The parts of an operator's definition.
 
 A definition is a function `(inputs, schedule, **options) -> {name: te.Tensor}`. Its options are structural: each
-combination is compiled to a module of its own. Sizes and thresholds are symbols, declared through `inputs`. Work that
-a target may have a faster method for is handed to `schedule` as a `Request`.
+combination is compiled to a separate module. Sizes and thresholds are run-time values, declared through `inputs`. Work
+for which a target may have a hand-written kernel, such as a sort, is passed to `schedule` as a `Request`.
 """
 
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ DEFINITIONS: dict[str, Definition] = {}
 
 
 def register(definition: Definition) -> Definition:
-    """A decorator that makes a definition an operator, named after the function."""
+    """A decorator that registers a definition as an operator, named after the function."""
     if DEFINITIONS.get(definition.__name__):
         raise ValueError(f"there is already an operator called {definition.__name__!r}")
     DEFINITIONS[definition.__name__] = definition
@@ -40,10 +40,11 @@ class Requirement(NamedTuple):
 
 
 class ScalarTable:
-    """Scalar arguments that are read like a tensor [rows, columns], with a column that is known while compiling."""
+    """Scalar arguments indexed like a tensor [rows, columns]. The column has to be a compile-time constant."""
 
     def __init__(self, numbers: Sequence[Expr], columns: int) -> None:
-        self._numbers, self.shape = numbers, (len(numbers) // columns, columns)
+        self._numbers = numbers
+        self.shape = (len(numbers) // columns, columns)
 
     def __getitem__(self, index: tuple[Expr, int]) -> Expr:
         row, column = index
@@ -54,7 +55,7 @@ class ScalarTable:
 
 
 class Inputs:
-    """Collects an operator's arguments, in calling order, and what a call has to satisfy."""
+    """Collects an operator's arguments, in calling order, and the conditions that a call has to satisfy."""
 
     def __init__(self) -> None:
         self.arguments: list[te.Tensor | tirx.Var] = []
@@ -62,7 +63,7 @@ class Inputs:
         self.access: dict[str, Access] = {}
         self.labels: dict[str, str] = {}
         self.strides: dict[str, list[tirx.Var]] = {}
-        """Those of each "strided" tensor, in elements, for a program that works out its own addresses."""
+        """The strides of each "strided" tensor, in elements, for a program that computes its own addresses."""
         self.ranges: dict[str, tuple[float | None, float | None, bool]] = {}
         """Each scalar's minimum, its maximum, and whether it may be NaN."""
         self._sizes: dict[str, tirx.Var] = {}
@@ -70,13 +71,14 @@ class Inputs:
     def tensor(
         self, name: str, shape: Sequence[str | Expr], dtype: str, access: Access = "compact", *, label: str = ""
     ) -> te.Tensor:
-        """A tensor argument. A name in `shape` is a size, the same wherever it is used.
+        """A tensor argument. A string in `shape` names a symbolic size, which is equal wherever that name is used.
 
-        `label` is what messages call it, where the public function has another name for it.
+        `label` is its name in error messages, if the public function calls it something else.
         """
         extents = [self._sizes.setdefault(n, tirx.Var(n, "int32")) if isinstance(n, str) else n for n in shape]
         self.arguments.append(te.placeholder(extents, dtype, name))
-        self.access[name], self.labels[name] = access, label
+        self.access[name] = access
+        self.labels[name] = label
         if access == "strided":
             self.strides[name] = [tirx.Var(f"{name}_stride{axis}", "int32") for axis in range(len(shape))]
         return self.arguments[-1]
@@ -92,9 +94,9 @@ class Inputs:
         *,
         least: float | None = None,
     ) -> "te.Tensor | ScalarTable":
-        """A small constant. With no `dtype` it comes as a scalar for each number, which saves a copy to the GPU.
+        """A small constant table. Without a `dtype` each number is a scalar argument, which saves a copy to the GPU.
 
-        In that case a name for `rows` stands for one row.
+        In that case a symbolic `rows` means one row.
         """
         if dtype:
             return self.tensor(name, [rows, columns], dtype, "constant", label=label)
@@ -120,13 +122,13 @@ class Inputs:
 
 
 class Request(ABC, Generic[Result]):
-    """A piece of work that a target may do in its own way, such as a sort. `compute` fixes what the result is."""
+    """A piece of work that a target may implement in its own way, such as a sort. `compute` defines the result."""
 
     @abstractmethod
     def compute(self, schedule: "Schedule") -> Result:
-        """The work in its plainest form, which runs on any target that has no program for it.
+        """The portable implementation, used on any target that has no program for this request.
 
-        It is made of `te.compute` stages, of other requests, or of an `ir.Program` inside `schedule.each`.
+        It consists of `te.compute` stages, of other requests, or of an `ir.Program` inside `schedule.each`.
         """
 
 
@@ -136,10 +138,10 @@ class Schedule(Protocol):
     def __call__(self, request: Request[Result]) -> Result:
         """The request's result, from the target's own program if it has one, else from `request.compute`."""
 
-    def each(self, count: Expr, are_quick: Expr = None) -> Iterator[Expr]:
-        """The outermost loop of an `ir.Program`. Its iterations may run at the same time, in any order.
+    def each(self, count: Expr, is_small: Expr = None) -> Iterator[Expr]:
+        """The outermost loop of an `ir.Program`. Its iterations may run in parallel, in any order.
 
-        Where `are_quick` holds, all of them take a CPU less time than starting a thread does.
+        Where `is_small` holds, a CPU runs them on the calling thread, because starting a thread would take longer.
         """
 
 

@@ -3,7 +3,7 @@
 On every target, each float `+`, `-`, `*`, `/` and `sqrt` is rounded once, as IEEE 754 says, and nothing is fused
 unless `tirx.op.fma` asks for it. Only `exp` and `sigmoid` are approximate. `//` and `%` take operands that are not
 negative. TVM turns `not (a < b)` into `a >= b`, so a comparison that may see NaN must never be negated.
-An `if_then_else` between two loads makes only one of them, but may work out both addresses.
+An `if_then_else` between two loads makes only one of them, but may compute both addresses.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ Expr = Any
 """A TVM scalar expression, or a Python number standing for one."""
 
 STORED = "stored"
-"""The `te.compute` tag of an elementwise stage that is kept in memory, not computed again wherever it is read."""
+"""The `te.compute` tag of an elementwise stage that is written to memory. Other elementwise stages are inlined."""
 
 
 def as_expr(value: Expr) -> Expr:
@@ -57,7 +57,7 @@ def pick(index: Expr, values: Sequence[Expr]) -> Expr:
 
 
 def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
-    """`value` brought into [low, high], or `low` if the two cross. NaN stays NaN."""
+    """`value` clamped to [low, high], or `low` if low > high. NaN stays NaN."""
     capped = select(value > high, high, value)
     return select(capped < low, low, capped)
 

@@ -1,6 +1,6 @@
 """A thin layer over TVM's IR builder, so that a program reads like the code it generates.
 
-Python runs once, while the program is being written down. These helpers stand for what happens when it runs:
+Python runs once, while the IR is being built. These helpers emit the statements that run later:
 
     total = ir.variable(0)                  # int total = 0;
     for i in ir.loop(n):                    # for (int i = 0; i < n; ++i) {
@@ -8,8 +8,8 @@ Python runs once, while the program is being written down. These helpers stand f
         with ir.when(item > 0):             #     if (item > 0)
             total.value += item             #         total += item;
 
-An expression is a formula, evaluated again wherever it is used. `let` keeps its value at one point. The host
-side of a CUDA program has `when`, `cases`, `host_let` and `host_loop`, but no variables.
+An expression is a formula, evaluated again wherever it is used. `let` evaluates it once and keeps the value.
+The host side of a CUDA program has `when`, `cases`, `host_let` and `host_loop`, but no variables.
 """
 
 import math
@@ -109,7 +109,7 @@ def allocate(name: str, shape: int | Sequence[int], dtype: str, scope: str) -> A
 
 
 def alias(buffer: tirx.Buffer, start: Expr, alignment: int = 0) -> None:
-    """Gives a buffer the memory that begins at an element of another. A CUDA compiler may rely on its `alignment`."""
+    """Makes `buffer` a view of the memory at the element `start`. The CUDA compiler may assume its `alignment`."""
     address = tirx.address_of(start)
     if alignment:
         address = tirx.call_extern("handle", "__builtin_assume_aligned", address, alignment)
@@ -117,15 +117,15 @@ def alias(buffer: tirx.Buffer, start: Expr, alignment: int = 0) -> None:
 
 
 def address(element: Expr) -> Expr:
-    """Where an element of an array or of an argument is, as a uint64. It has to go straight into a variable.
+    """The address of an element of an array or argument, as a uint64. It has to be assigned directly to a variable.
 
-    Of bfloat16, only the first element has one on every target.
+    In a bfloat16 array, only the first element's address is available on every target.
     """
     return tirx.call_intrin("uint64", "tirx.address_of", as_expr(element))
 
 
 def at_address(name: str, start: Expr, dtype: str) -> Array:
-    """The memory from an `address` on, which has to be aligned for `dtype`."""
+    """A flat view of the memory at an `address`, which has to be aligned for `dtype`."""
     buffer = tirx.decl_buffer([2**31 - 1], dtype, name, data_alignment=bits_of(dtype) // 8, layout=None)
     include(tirx.DeclBuffer(buffer, data=T.Bind(tirx.reinterpret(buffer.data.ty, start))))
     return Array(buffer, buffer.ty.shape)
@@ -144,7 +144,7 @@ def aside() -> Iterator[IRBuilder]:
 
 
 def do(call: Expr) -> None:
-    """Makes a call for its effect."""
+    """Evaluates a call for its side effect."""
     T.evaluate(call)
 
 
@@ -188,7 +188,7 @@ def choose(index: Expr, choices: Sequence[Sequence[Expr]]) -> list[Expr]:
 
 
 def loop(start: Expr, stop: Expr = None, step: Expr = 1) -> Iterator[Expr]:
-    """Counts as `range` does, upwards. The bounds are read once."""
+    """A serial loop like `range`, with a positive step. The bounds are evaluated once."""
     start, stop = (0, start) if stop is None else (start, stop)
     start = let(start)
     with T.serial(0, let(tirx.ceildiv(as_expr(stop) - start, step))) as i:
@@ -202,13 +202,13 @@ def host_loop(count: Expr) -> Iterator[Expr]:
 
 
 def unroll(count: int) -> Iterator[Expr]:
-    """A loop that the compiler writes out in full."""
+    """A fully unrolled loop."""
     with T.unroll(0, count) as i:
         yield i
 
 
 def parallel(count: Expr) -> Iterator[Expr]:
-    """A loop whose iterations are shared among CPU threads."""
+    """A loop whose iterations are distributed over CPU threads."""
     with T.parallel(0, count) as i:
         yield i
 
@@ -223,8 +223,8 @@ def repeat(*conditions: Expr) -> Iterator[None]:
 class Program:
     """One stage of an operator, written as statements in a `with` block.
 
-    The statements may read any `te.Tensor`; elementwise stages are computed where they are read. They write to the
-    program's arrays. Those that the operator does not return lie in its scratch memory.
+    The statements may read any `te.Tensor`; elementwise stages are inlined where they are read. They write to the
+    program's arrays. Those that the operator does not return are placed in its scratch memory.
     """
 
     def __init__(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Which `te` stages get memory of their own, and which are computed where they are read."""
+"""Which `te` stages are written to memory, and which are inlined where they are read."""
 
 import operator
 from typing import Any
@@ -18,7 +18,7 @@ def is_inlined(tensor: te.Tensor) -> bool:
 
 
 def stored(tensor: te.Tensor) -> te.Tensor:
-    """The same values in memory, so that their formula is not repeated wherever they are read."""
+    """Materializes an inlined stage, so that its formula is not evaluated again at every read."""
     if not is_inlined(tensor):
         return tensor
     return te.compute(tensor.shape, lambda *index: tensor[index], f"stored_{tensor.name}", STORED)
@@ -40,31 +40,31 @@ def inline_stages(node: Any) -> tuple[Any, list[te.Tensor]]:
             formulas[tensor] = tvm_ffi.structural_map(tensor.op.body[tensor.value_index], (ir.Call, expand))
         axes = zip(tensor.op.axis, indices, strict=True)
         formula = substitute(formulas[tensor], {axis.var: cast(index, "int32") for axis, index in axes})
-        return _decided(formula) if any(isinstance(index, tirx.IntImm) for index in indices) else formula
+        return _fold_branches(formula) if any(isinstance(index, tirx.IntImm) for index in indices) else formula
 
     return tvm_ffi.structural_map(node, (ir.Call, expand)), list(inputs)
 
 
-def _decided(formula: Expr) -> Expr:
-    """Without the branches that a constant index rules out. TVM's passes would spend seconds on them."""
+def _fold_branches(formula: Expr) -> Expr:
+    """Folds the branches that a constant index rules out. TVM's own passes would take seconds to do that."""
 
-    def worked_out(node: Expr) -> Expr:
+    def fold_constants(node: Expr) -> Expr:
         is_constant = isinstance(node.a, tirx.IntImm) and isinstance(node.b, tirx.IntImm)
         return cast(int(_ON_CONSTANTS[type(node)](node.a.value, node.b.value)), dtype_of(node)) if is_constant else node
 
-    def chosen(node: Expr, condition: Expr, yes: Expr, no: Expr) -> Expr:
+    def taken_branch(node: Expr, condition: Expr, yes: Expr, no: Expr) -> Expr:
         return (yes if condition.value else no) if isinstance(condition, tirx.IntImm) else node
 
     rules = [
-        (tuple(_ON_CONSTANTS), worked_out),
-        (tirx.Select, lambda node: chosen(node, node.condition, node.true_value, node.false_value)),
-        (ir.Call, lambda node: chosen(node, *node.args) if node.op.name == "prim.if_then_else" else node),
+        (tuple(_ON_CONSTANTS), fold_constants),
+        (tirx.Select, lambda node: taken_branch(node, node.condition, node.true_value, node.false_value)),
+        (ir.Call, lambda node: taken_branch(node, *node.args) if node.op.name == "prim.if_then_else" else node),
     ]
     return tvm_ffi.structural_map(formula, rules)
 
 
 def stages_behind(results: list[te.Tensor]) -> list[te.Tensor]:
-    """Every tensor that is computed on the way to `results`, those included, each after its inputs."""
+    """`results` and every stage that they depend on, in topological order."""
     found: dict[te.Tensor, None] = {}
 
     def visit(tensor: te.Tensor) -> None:

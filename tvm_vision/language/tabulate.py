@@ -1,4 +1,4 @@
-"""Several tensors from one formula. Unlike a `te.compute` stage, the formula can keep values with `let`."""
+"""An elementwise computation with several outputs. Unlike `te.compute`, it can keep intermediate values with `let`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ Fields = dict[str, Expr | tuple[Expr, ...]]
 
 @attrs.frozen(eq=False)
 class Tabulate(Request[Results]):
-    """Tensors of one shape. `fields(let, *index)` gives the element of each at an index, by the tensor's name.
+    """Tensors of one shape. `fields(let, *index)` returns each tensor's element at an index, by tensor name.
 
     A field that is a tuple adds a last axis.
     """
@@ -32,10 +32,11 @@ class Tabulate(Request[Results]):
 
 
 class Table:
-    """A program's tensors of one shape, which are declared by the one statement that writes them."""
+    """A program's output tensors of one shape. The single call of `write` also declares them."""
 
     def __init__(self, program: ir.Program, shape: Sequence[Expr]) -> None:
-        self._program, self._shape = program, shape
+        self._program = program
+        self._shape = shape
         self._arrays: dict[str, ir.Array] = {}
 
     def write(self, index: Sequence[Expr], fields: Fields) -> None:

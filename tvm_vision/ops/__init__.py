@@ -1,4 +1,7 @@
-"""What each operator computes. Nothing here names a target or a thread.
+"""The definitions: what each operator computes, on any target.
+
+Nothing here launches a kernel or names a target. A few steps take a `ThreadGroup`, or a loop and a reduction, so that a
+schedule can run the same code on many threads.
 
 Every module of this package is imported, so a definition marked with `@register` appears in `DEFINITIONS`.
 """

@@ -1,4 +1,4 @@
-"""The operators in plain NumPy: slow, obvious, and sharing no arithmetic with the kernels.
+"""The operators in plain NumPy: slow, simple, and sharing no arithmetic with the kernels.
 
 They take the arguments of the public functions, and do not check them. Every function that a module of this package
 marks with `@register` is exported. A module must not have such a function's name, or type checkers confuse them.

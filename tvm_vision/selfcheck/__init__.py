@@ -1,1 +1,1 @@
-"""Running every operator against the reference, on inputs that are made up on the spot."""
+"""Checking every operator against the reference, on synthetic inputs."""

@@ -1,4 +1,4 @@
-"""When two results count as the same."""
+"""Comparing a result with the expected one."""
 
 from typing import Any
 

@@ -20,7 +20,7 @@ def check(place: ArrayPlace, operators: Sequence[str] = ()) -> Iterator[tuple[st
     if unknown := set(operators) - set(SAMPLES):
         raise ValueError(f"unknown operator {min(unknown)!r}: expected one of {', '.join(SAMPLES)}")
     names = operators or list(SAMPLES)
-    # Threads let the compilers run side by side.
+    # Threads let the modules compile in parallel.
     with ThreadPoolExecutor(len(sched_getaffinity(0))) as pool:
         yield from zip(names, pool.map(lambda name: problem(place, name, SAMPLES[name]), names), strict=True)
 

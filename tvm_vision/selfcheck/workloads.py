@@ -1,6 +1,6 @@
-"""What `tvm-vision tune` runs: calls of any size, with data like a detector's.
+"""The workloads of `tvm-vision tune`: calls of any size, on synthetic data that resembles a detector's.
 
-An operator that has no form here is tuned on its sample.
+An operator that has no `Form` here is tuned on its sample.
 """
 
 import math
@@ -24,7 +24,7 @@ _FIELDS = {"{}": r"([1-9]\d*)", "{:g}": r"(0\.\d+|0)", "{:s}": r"(\w+)"}
 
 
 class Form(NamedTuple):
-    """Workloads that differ only in their sizes."""
+    """A template for workloads that differ only in their sizes."""
 
     name: str
     """It begins with the operator, and has a `{}` for each size, a `{:g}` for a fraction and a `{:s}` for a word."""
@@ -46,7 +46,7 @@ FORMS: list[Form] = []
 
 
 def find(words: Sequence[str]) -> dict[str, Maker]:
-    """Workloads by name. A word is the start of some listed names, or a whole name with any sizes. None means all."""
+    """Workloads by name. A word is a prefix of listed names, or a whole name with any sizes. No words means all."""
     listed = dict(form.workload(values) for form in FORMS for values in form.listed)
     sized = {name.split()[0] for name in listed}
     listed |= {f"{operator} sample": make for operator, make in SAMPLES.items() if operator not in sized}
@@ -252,18 +252,18 @@ def _integral(rng: Generator, count: int, height: int, width: int) -> Sample:
 
 
 @_form("hog_scores {}p {:s}", (1080, "grey"), (1080, "BGR"))
-def _hog_scores(rng: Generator, height: int, colours: str) -> Sample:
-    return Sample((_frame(rng, height, colours), samples.linear_svm(rng)), {}, 1e-5)
+def _hog_scores(rng: Generator, height: int, color_format: str) -> Sample:
+    return Sample((_frame(rng, height, color_format), samples.linear_svm(rng)), {}, 1e-5)
 
 
 @_form("hog {}p {:s}", (360, "grey"))
-def _hog(rng: Generator, height: int, colours: str) -> Sample:
-    return Sample((_frame(rng, height, colours),), {}, 1e-5)
+def _hog(rng: Generator, height: int, color_format: str) -> Sample:
+    return Sample((_frame(rng, height, color_format),), {}, 1e-5)
 
 
 @_form("hog_detect {}p {:s}", (360, "grey"))
-def _hog_detect(rng: Generator, height: int, colours: str) -> Sample:
-    return Sample((_frame(rng, height, colours), samples.linear_svm(rng)), {"hit_threshold": 0.3}, 1e-5)
+def _hog_detect(rng: Generator, height: int, color_format: str) -> Sample:
+    return Sample((_frame(rng, height, color_format), samples.linear_svm(rng)), {"hit_threshold": 0.3}, 1e-5)
 
 
 @_form("cascade_detect {}p", (360,))
@@ -283,14 +283,16 @@ def _best_stumps(rng: Generator, features: int, patches: int) -> Sample:
 
 
 def _predictions(rng: Generator, batch: int, n: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Boxes [B, N, 4] and scores [B, N, C]. As in a real output, a few boxes in a hundred are sure of one class."""
+    """Boxes [B, N, 4] and scores [B, N, C]. As in a real output, about 3% of the boxes are confident of one class."""
     boxes = np.stack([clustered_boxes(rng, n) for _ in range(batch)])
-    is_sure = (rng.random((batch, n, 1)) < 0.03) & (rng.integers(min(classes, 6), size=(batch, n, 1)) == range(classes))
-    return boxes, scores(rng, batch, n, classes) * np.where(is_sure, 1, 0.002).astype("float32")
+    is_confident = (rng.random((batch, n, 1)) < 0.03) & (
+        rng.integers(min(classes, 6), size=(batch, n, 1)) == range(classes)
+    )
+    return boxes, scores(rng, batch, n, classes) * np.where(is_confident, 1, 0.002).astype("float32")
 
 
-def _frame(rng: Generator, height: int, colours: str) -> np.ndarray:
+def _frame(rng: Generator, height: int, color_format: str) -> np.ndarray:
     """An image of 16:9."""
-    if colours not in ("grey", "BGR"):
-        raise ValueError(f"expected grey or BGR, got {colours!r}")
-    return samples.random_image(rng, height * 16 // 9, height, *[3] * (colours == "BGR"))
+    if color_format not in ("grey", "BGR"):
+        raise ValueError(f"expected grey or BGR, got {color_format!r}")
+    return samples.random_image(rng, height * 16 // 9, height, *[3] * (color_format == "BGR"))

@@ -1,1 +1,1 @@
-"""Searching for the settings at which the schedules run given calls fastest."""
+"""Autotuning: searching for the schedule settings that run given calls fastest."""

@@ -20,13 +20,13 @@ class SettingsUsed(NamedTuple):
     elements: int
     """The size of the call: how many elements its arrays have."""
     settings: dict[str, dict[str, Any]]
-    """The departures from the defaults, by config class and field."""
+    """The values that differ from the defaults, by config class and field."""
     source: str
     """The log and the workloads that decided, or "the defaults"."""
 
 
 def tune(function: Callable[[], object], *, budget: float = 300.0) -> list[TuningOutcome]:
-    """Finds the fastest settings for the calls that a function makes, and writes them to your tuning logs.
+    """Autotunes the calls that a function makes, and writes the fastest settings to your tuning logs.
 
     Later calls of about the same size take those settings, in this process too. A candidate whose result differs from
     that of your call is rejected. It needs the `tune` extra.
@@ -59,7 +59,8 @@ def settings_used(function: Callable[[], object]) -> list[SettingsUsed]:
     used = []
 
     def note(launch: Launch) -> None:
-        variant, elements = launch.variant, size_of(launch.arguments) or 0
+        variant = launch.variant
+        elements = size_of(launch.arguments) or 0
         source = choose(variant, str(launch.target), elements).source
         used.append(SettingsUsed(variant.operator, elements, variant.settings, source))
 

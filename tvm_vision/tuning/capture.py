@@ -37,14 +37,14 @@ class Workload:
 
     name: str
     variant: Variant
-    """With no settings."""
+    """The variant with the default settings."""
     elements: int
     arguments: Path
     """A pickle of NumPy arrays and numbers."""
     witness: Path
-    """The folder of the module that ran the call. Its result is taken to be the right one."""
+    """The folder of the module that ran the call. Candidates have to reproduce its result."""
     gpu: int | None
-    """Where it ran."""
+    """The index of the GPU that it ran on, or None for the CPU."""
     target: Target
     """What to tune it for."""
     device: str
@@ -59,9 +59,10 @@ def capture(function: Callable[[], object], name: str, folder: Path, tracker: Tr
     found: dict[tuple[Any, ...], Workload] = {}
 
     def save(launch: Launch) -> None:
-        place, elements = launch.place, size_of(launch.arguments)
+        place = launch.place
+        elements = size_of(launch.arguments)
         variant = attrs.evolve(launch.variant, settings={})
-        # Calls whose sizes have equally many bits share their settings, so the first stands for them all.
+        # Calls whose sizes have the same bit length share their settings, so the first represents them all.
         if not elements or (key := (variant, launch.target, elements.bit_length())) in found:
             return
         arguments = [_on_host(place, value) if hasattr(value, "shape") else value for value in launch.arguments]
@@ -90,10 +91,11 @@ def capture(function: Callable[[], object], name: str, folder: Path, tracker: Tr
 
 
 def _on_host(place: ArrayPlace, array: Any) -> np.ndarray:
-    """A compact copy. It goes by address, because no library gives NumPy its bfloat16."""
+    """A contiguous copy on the host. It is made from the raw address, because no library exports bfloat16 to NumPy."""
     if isinstance(array, np.ndarray):
         return array.copy()
-    array, copy = place.compact("an argument", array), np.empty(tuple(array.shape), dtype_name(array.dtype))
+    array = place.compact("an argument", array)
+    copy = np.empty(tuple(array.shape), dtype_name(array.dtype))
     if not copy.size:
         return copy
     if place.gpu is None:

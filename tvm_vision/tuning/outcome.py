@@ -15,11 +15,11 @@ class TuningOutcome(NamedTuple):
     elements: int
     """How many elements its arrays have."""
     settings: dict[str, dict[str, Any]]
-    """The winner's departures from the defaults, by config class and field."""
+    """The winner's values that differ from the defaults, by config class and field."""
     us: float
-    """The winner's time, in microseconds."""
+    """The winner's latency, in microseconds."""
     default_us: float
-    """The time with the defaults."""
+    """The latency with the defaults."""
     trials: int
     """How many settings have been tried."""
     failed: int

@@ -1,4 +1,4 @@
-"""The search. From the best settings so far it tries each single change, and then the changes that helped, together."""
+"""The search, by coordinate descent: each single change to the best settings, and then the helpful ones together."""
 
 import importlib.util
 import itertools
@@ -49,7 +49,7 @@ class Search:
     timeout: float = 60
     """Seconds for one candidate to be checked and timed."""
     folder: Path = attrs.field(factory=user_logs)
-    """Of the logs."""
+    """The folder of the logs."""
     tracker: Tracker | None = None
     _builds: dict[Path, Future[None]] = attrs.field(factory=dict, init=False)
     _worker: PopenWorker = attrs.field(factory=PopenWorker, init=False)
@@ -69,7 +69,7 @@ class Search:
     def _search(self, workloads: list[Workload], deadline: float) -> None:
         pool = PopenPoolExecutor(self.jobs, _COMPILE_SECONDS)
         try:
-            # The settings in use always take part, or a short search could put worse ones in their place.
+            # The settings in use are always timed, or a short search could replace them with worse ones.
             in_use = {w: tuned(w.variant, str(w.target), w.elements).settings for w in workloads}
             first = [c for w in workloads for c in itertools.chain(*self._missing([w], [{}, in_use[w]]))]
             self._run_round(list(dict.fromkeys(first)), pool, None)
@@ -83,7 +83,7 @@ class Search:
             choose_again()
 
     def _next_round(self, workloads: list[Workload]) -> list[_Candidate]:
-        """Each workload is searched alone, and with those of its size class. They take turns at a short budget."""
+        """Searches each workload alone and with its size class, round-robin so that a short budget reaches all."""
         classes = defaultdict(list)
         for w in workloads:
             classes[w.target, w.variant.operator, logs.size_class(w.elements)].append(w)
@@ -111,7 +111,7 @@ class Search:
         for c in candidates:
             if c.module not in self._builds and not c.module.exists():
                 self._builds[c.module] = pool.submit(trial.build, c.variant, c.workload.target)
-        # A fifth of the time is kept for timing. Builds that have not begun by then are left for later.
+        # A fifth of the time is reserved for timing. Builds that have not begun by then are postponed.
         stop = deadline and deadline - (deadline - time.monotonic()) / 5
         running = [build for build in self._builds.values() if not build.done()]
         for build in tqdm(running, "compiling", unit="module", leave=False, disable=None):
@@ -124,7 +124,8 @@ class Search:
 
     def _try(self, candidate: _Candidate) -> None:
         workload, variant = candidate
-        us, error = None, None
+        us = None
+        error = None
         # A failure may be the fault of a server that died, so it has to happen twice.
         for _ in range(2 if self.tracker else 1):
             try:
@@ -132,7 +133,8 @@ class Search:
                     build.result()
                 job = workload, candidate.module, self.tracker, self.timeout
                 self._worker.send(trial.measure, job, timeout=self.timeout)
-                us, error = max(round(self._worker.recv(), 2), 0.01), None
+                us = max(round(self._worker.recv(), 2), 0.01)
+                error = None
                 break
             except Exception as failure:
                 # After a fault on a GPU, every later call of that process fails.
@@ -157,7 +159,8 @@ class Search:
 
     def _outcome(self, workload: Workload) -> TuningOutcome:
         records = self._records([workload])
-        times, settings = {config_key(r.config): r.us for r in records if r.us}, best(records)
+        times = {config_key(r.config): r.us for r in records if r.us}
+        settings = best(records)
         about = workload.name, workload.variant.operator, workload.elements
         trials = len(records), sum(record.us is None for record in records)
         return TuningOutcome(*about, settings, times[config_key(settings)], times["{}"], *trials, self._log(workload))

@@ -1,4 +1,4 @@
-"""The jobs of a tuning run. Each runs in a worker process, which may be killed at any moment."""
+"""The steps of a tuning trial. Each runs in a worker process, which may be killed at any moment."""
 
 import ctypes
 import math
@@ -22,7 +22,7 @@ from .capture import Tracker, Workload
 
 _REPEATS = 31
 _TOLERANCE = 1e-5
-"""For floats, since settings may change the order of a sum."""
+"""The tolerance for floats, since settings may change the order of a sum."""
 _UNWRITTEN = 0xA5
 """Results start out as this byte, so that the parts which an operator leaves unwritten compare equal."""
 

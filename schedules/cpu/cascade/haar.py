@@ -1,4 +1,4 @@
-"""Haar features on the CPU. The tables are transposed in runs of samples, so that each term is a vector operation."""
+"""Haar features on the CPU, as SIMD operations on integral images that are transposed in chunks of samples."""
 
 from typing import ClassVar
 
@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from tvm_vision.language import ir
 from tvm_vision.ops.cascade.haar import HaarFeatures
-from tvm_vision.schedules.common.haar_terms import Terms, runs_of
+from tvm_vision.schedules.common.haar_terms import Terms, term_groups
 
 from ..schedule import CpuSchedule
 
@@ -16,33 +16,36 @@ from ..schedule import CpuSchedule
 class HaarConfig:
     samples: int = 128
     features: int = 1024
-    """A job is this many features on one run of samples."""
+    """A task computes this many features on one chunk of samples."""
 
     search_space: ClassVar = {"samples": (64, 128, 256, 512), "features": (256, 1024, 4096)}
 
 
 @CpuSchedule.program(HaarFeatures)
 def haar_features(request: HaarFeatures, schedule: CpuSchedule) -> te.Tensor:
-    config, (features, samples) = schedule.config(HaarConfig), request.shape
-    runs, feature_runs = tirx.ceildiv(samples, config.samples), tirx.ceildiv(features, config.features)
+    config = schedule.config(HaarConfig)
+    features, samples = request.shape
+    chunks = tirx.ceildiv(samples, config.samples)
+    feature_chunks = tirx.ceildiv(features, config.features)
     with ir.Program("haar_features") as program:
         values = program.array("values", request.shape, request.dtype)
-        transposed = program.array("transposed", (runs, request.cells, tirx.min(samples, config.samples)), "uint32")
+        transposed = program.array("transposed", (chunks, request.cells, tirx.min(samples, config.samples)), "uint32")
         terms = Terms(program, request, schedule)
-        for run in ir.parallel(runs):
+        for chunk in ir.parallel(chunks):
             for cell in ir.loop(request.cells):
-                for i in ir.loop(tirx.min(samples - run * config.samples, config.samples)):
-                    transposed[run, cell, i] = request.entry(run * config.samples + i, cell)
-        for job in ir.parallel(feature_runs * runs):
-            run, start = ir.let(job % runs), ir.let(job // runs * config.features)
-            count = ir.let(tirx.min(samples - run * config.samples, config.samples))
+                for i in ir.loop(tirx.min(samples - chunk * config.samples, config.samples)):
+                    transposed[chunk, cell, i] = request.entry(chunk * config.samples + i, cell)
+        for task in ir.parallel(feature_chunks * chunks):
+            chunk = ir.let(task % chunks)
+            start = ir.let(task // chunks * config.features)
+            count = ir.let(tirx.min(samples - chunk * config.samples, config.samples))
             totals = ir.local("totals", config.samples, "uint32")
             for feature in ir.loop(start, tirx.min(start + config.features, features)):
                 for i in ir.loop(config.samples):
                     totals[i] = 0
-                for some in runs_of(lambda i: terms.read(feature, i)):
+                for group in term_groups(lambda i: terms.read(feature, i)):
                     for i in ir.loop(count):
-                        totals[i] += sum(term.times(transposed[run, term.cell, i]) for term in some)
+                        totals[i] += sum(term.times(transposed[chunk, term.cell, i]) for term in group)
                 for i in ir.loop(count):
-                    values[feature, run * config.samples + i] = request.value(totals[i], run * config.samples + i)
+                    values[feature, chunk * config.samples + i] = request.value(totals[i], chunk * config.samples + i)
     return values.tensor

@@ -1,7 +1,7 @@
-"""The best split of each feature on the CPU: a feature to a thread.
+"""The best split of each feature on the CPU, by branch and bound, with a feature for each thread.
 
-A quick pass finds the greatest `abs(balance)` in each run of ranks, which bounds the splits there. Only the runs that
-can hold the best split are then searched. That search has the branches, and reads the feature's values.
+A branch-free pass finds the largest absolute edge in each chunk of ranks, which bounds the splits there. Only the
+chunks that can hold the best split are then searched, and only that search reads the feature's values.
 """
 
 from tvm import tirx
@@ -13,7 +13,7 @@ from tvm_vision.ops.cascade.stumps import FIELDS, BestSplits, Totals, is_better,
 
 from ..schedule import CpuSchedule
 
-_RUNS = 32
+_CHUNKS = 32
 
 
 @CpuSchedule.program(BestSplits)
@@ -33,33 +33,36 @@ def best_splits(request: BestSplits, schedule: CpuSchedule) -> Results:
 def _search(request: BestSplits, feature: Expr, increments: ir.Array, totals: Totals) -> tuple[Expr, Expr]:
     """The rank and the balance of the best split."""
     samples = increments.shape[0]
-    length = ir.let(tirx.ceildiv(samples, _RUNS))
-    starts, bounds = ir.local("starts", _RUNS, "int64"), ir.local("bounds", _RUNS, "int64")
-    balance = ir.variable(-totals.signed)
-    for run in ir.loop(_RUNS):
-        starts[run] = balance.value
-        low, high = ir.variable(balance.value), ir.variable(balance.value)
-        for rank in ir.loop(run * length, tirx.min((run + 1) * length, samples)):
-            balance.value += increments[request.sample(feature, rank)]
-            low.value, high.value = tirx.min(low.value, balance.value), tirx.max(high.value, balance.value)
-        bounds[run] = tirx.max(high.value, -low.value)
+    length = ir.let(tirx.ceildiv(samples, _CHUNKS))
+    starts = ir.local("starts", _CHUNKS, "int64")
+    bounds = ir.local("bounds", _CHUNKS, "int64")
+    edge = ir.variable(-totals.signed)
+    for chunk in ir.loop(_CHUNKS):
+        starts[chunk] = edge.value
+        low, high = ir.variable(edge.value), ir.variable(edge.value)
+        for rank in ir.loop(chunk * length, tirx.min((chunk + 1) * length, samples)):
+            edge.value += increments[request.sample(feature, rank)]
+            low.value, high.value = tirx.min(low.value, edge.value), tirx.max(high.value, edge.value)
+        bounds[chunk] = tirx.max(high.value, -low.value)
 
-    best_rank, best, run = ir.variable(0), ir.variable(starts[0]), ir.variable(_greatest(bounds))
-    with ir.repeat(bounds[run.value] >= magnitude(best.value)):
-        balance.value = starts[run.value]
-        for rank in ir.loop(run.value * length, tirx.min((run.value + 1) * length, samples)):
-            gain = ir.let(magnitude(balance.value) - magnitude(best.value))
+    best_rank, best = ir.variable(0), ir.variable(starts[0])
+    chunk = ir.variable(_argmax(bounds))
+    with ir.repeat(bounds[chunk.value] >= magnitude(best.value)):
+        edge.value = starts[chunk.value]
+        for rank in ir.loop(chunk.value * length, tirx.min((chunk.value + 1) * length, samples)):
+            gain = ir.let(magnitude(edge.value) - magnitude(best.value))
             with ir.when(is_better(gain, rank, best_rank.value), request.separates(feature, rank)):
-                best_rank.value, best.value = rank, balance.value
-            balance.value += increments[request.sample(feature, rank)]
-        bounds[run.value] = -1
-        run.value = _greatest(bounds)
+                best_rank.value, best.value = rank, edge.value
+            edge.value += increments[request.sample(feature, rank)]
+        bounds[chunk.value] = -1
+        chunk.value = _argmax(bounds)
     return best_rank.value, best.value
 
 
-def _greatest(bounds: ir.Array) -> Expr:
-    index, most = ir.variable(0), ir.variable(bounds[0])
-    for i in ir.loop(1, _RUNS):
-        index.value = select(bounds[i] > most.value, i, index.value)
-        most.value = tirx.max(most.value, bounds[i])
+def _argmax(bounds: ir.Array) -> Expr:
+    index = ir.variable(0)
+    maximum = ir.variable(bounds[0])
+    for i in ir.loop(1, _CHUNKS):
+        index.value = select(bounds[i] > maximum.value, i, index.value)
+        maximum.value = tirx.max(maximum.value, bounds[i])
     return index.value

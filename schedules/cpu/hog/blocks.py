@@ -1,10 +1,10 @@
-"""From pixels to normalised HOG blocks on the CPU.
+"""HOG blocks on the CPU, as a streaming separable filter.
 
-A job walks down a strip of the image a row at a time, and adds each row's votes to the column sums of the blocks that
-it is part of. With a usual geometry, all it keeps fits the first-level cache.
+A task goes down a vertical strip of the image row by row, and adds each row's votes to the column sums of the blocks
+that contain it. With a usual geometry, its working set fits the L1 cache.
 
-A row is stored as [phase, lane], for the column `lane * step + phase`. The same pixel of neighbouring blocks then lies
-side by side, so all the work, the sums along a block and the normalisation too, runs on whole vectors.
+A row is stored as [phase, lane], for the column `lane * step + phase`. The same pixel of neighboring blocks is then
+contiguous, so all the work runs on whole vectors, including the horizontal sums and the normalization.
 """
 
 from typing import ClassVar
@@ -21,8 +21,8 @@ from tvm_vision.ops.hog.geometry import Axis
 from ..schedule import CpuSchedule
 from ..vectors import lanes, lanes_with_let
 
-_MOST_KEPT = 1 << 22
-"""The most values that one of a job's arrays may hold. A geometry that needs more uses `Blocks.compute`."""
+_MAX_LOCAL_VALUES = 1 << 22
+"""A bound on one of a task's local arrays. A geometry that needs more uses `Blocks.compute`."""
 
 
 @attrs.frozen
@@ -37,29 +37,30 @@ class HogBlocksConfig:
 
 @CpuSchedule.program(Blocks)
 def blocks(request: Blocks, schedule: CpuSchedule) -> te.Tensor:
-    config, x, y = schedule.config(HogBlocksConfig), request.geometry.x, request.geometry.y
+    config = schedule.config(HogBlocksConfig)
+    x, y = request.geometry.x, request.geometry.y
     overhang = (x.block - 1) // x.step
     width = config.lanes * max(-(-2 * overhang // config.lanes), 1)
-    if width * max(_depth(y) * _phases(x), x.cells) * request.geometry.planes > _MOST_KEPT:
+    if width * max(_depth(y) * _phases(x), x.cells) * request.geometry.column_length > _MAX_LOCAL_VALUES:
         return request.compute(schedule)
     across = width - overhang
     grid = request.image.shape[0], tirx.ceildiv(request.rows, config.strip), tirx.ceildiv(request.columns, across)
     with ir.Program("hog_blocks") as program:
         result = program.array("blocks", request.shape, "float32")
-        for job in ir.parallel(grid[0] * grid[1] * grid[2]):
-            b, number, tile = map(ir.let, unravel(job, grid))
+        for task in ir.parallel(grid[0] * grid[1] * grid[2]):
+            b, number, tile = map(ir.let, unravel(task, grid))
             first_row, first_column = ir.let(number * config.strip), ir.let(tile * across)
             rows = ir.let(tirx.min(request.rows - first_row, config.strip))
             columns = ir.let(tirx.min(request.columns - first_column, across))
             strip = _Strip(request, width, (b, first_row * y.step, first_column * x.step))
-            # The first two turns only fill the buffer of three rows.
-            for turn in ir.loop((rows - 1) * y.step + y.block + 2):
-                strip.read(turn - 1)
-                with ir.when(turn >= 2):
-                    strip.vote(turn - 2)
-                    strip.sum_down(turn - 2, rows)
-                with ir.when(turn > y.block, (turn - y.block - 1) % y.step == 0):
-                    row = ir.let((turn - y.block - 1) // y.step)
+            # The first two iterations only fill the ring buffer of three rows.
+            for iteration in ir.loop((rows - 1) * y.step + y.block + 2):
+                strip.read(iteration - 1)
+                with ir.when(iteration >= 2):
+                    strip.vote(iteration - 2)
+                    strip.sum_down(iteration - 2, rows)
+                with ir.when(iteration > y.block, (iteration - y.block - 1) % y.step == 0):
+                    row = ir.let((iteration - y.block - 1) // y.step)
                     values = strip.finish(row)
                     for k in ir.loop(request.geometry.block_length):
                         for lane in ir.loop(columns):
@@ -85,21 +86,25 @@ def _weights(axis: Axis) -> ir.Array:
 
 
 class _Strip:
-    """One job's memory, and its work on each row. Rows count from the strip's origin, which is (image, y, x)."""
+    """One task's buffers, and its work on each row. Rows count from the strip's origin, which is (image, y, x)."""
 
     def __init__(self, request: Blocks, width: int, origin: tuple[Expr, Expr, Expr]) -> None:
-        self._request, self._width, (self._b, self._top, self._left) = request, width, origin
-        geometry, x, y = request.geometry, request.geometry.x, request.geometry.y
-        self._phases, self._depth = _phases(x), _depth(y)
+        self._request = request
+        self._width = width
+        self._b, self._top, self._left = origin
+        geometry = request.geometry
+        x, y = request.geometry.x, request.geometry.y
+        self._phases = _phases(x)
+        self._depth = _depth(y)
         self._down, self._along = _weights(y), _weights(x)
         self._sources = ir.local("sources", (self._phases + 2, width), "int32")
         self._pixels = ir.local("pixels", (3, request.channels, self._phases + 2, width), "float32")
         self._votes = ir.local("votes", (geometry.nbins * self._phases, width), "float32")
         # The last lanes of a row of blocks read past their column sums, and are dropped.
-        self._sums = ir.local("sums", (self._depth * geometry.planes * self._phases + 1, width), "float32")
-        self._brightness = ir.local("brightness", 256, "float32")
+        self._sums = ir.local("sums", (self._depth * geometry.column_length * self._phases + 1, width), "float32")
+        self._gamma_table = ir.local("brightness", 256, "float32")
         for value in ir.loop(256):
-            self._brightness[value] = request.brightness(value)
+            self._gamma_table[value] = request.gamma_corrected(value)
         for phase in ir.loop(self._phases + 2):
             for lane in ir.loop(width):
                 self._sources[phase, lane] = request.source_column(self._left + lane * x.step + phase - 1)
@@ -107,22 +112,26 @@ class _Strip:
 
     def read(self, row: Expr) -> None:
         """Loads a row of pixels over the oldest of the three that are kept. The first to be loaded is row -1."""
-        request, y, slot = self._request, ir.let(self._request.source_row(self._top + row)), ir.let((row + 1) % 3)
+        request = self._request
+        y = ir.let(self._request.source_row(self._top + row))
+        slot = ir.let((row + 1) % 3)
         for phase in ir.loop(self._phases + 2):
             for lane in ir.loop(self._width):
                 x = ir.let(self._sources[phase, lane])
                 for channel, value in enumerate(request.pixel(lambda element: request.image[self._b, y, x, element])):
-                    self._pixels[slot, channel, phase, lane] = self._brightness[value]
+                    self._pixels[slot, channel, phase, lane] = self._gamma_table[value]
 
     def vote(self, row: Expr) -> None:
-        request, pixels, (above, centre, below) = self._request, self._pixels, (ir.let((row + i) % 3) for i in range(3))
+        request = self._request
+        pixels = self._pixels
+        above, center, below = (ir.let((row + i) % 3) for i in range(3))
         shape = self._phases, self._width
         magnitudes, directions = (ir.local(name, shape, "float32") for name in ("length", "angle"))
         for phase in ir.loop(self._phases):
             for lane, let in lanes_with_let(self._width):
                 differences = [
                     (
-                        pixels[centre, c, phase + 2, lane] - pixels[centre, c, phase, lane],
+                        pixels[center, c, phase + 2, lane] - pixels[center, c, phase, lane],
                         pixels[below, c, phase + 1, lane] - pixels[above, c, phase + 1, lane],
                     )
                     for c in range(request.channels)
@@ -137,7 +146,8 @@ class _Strip:
                     self._votes[bin * self._phases + phase, lane] = vote
 
     def sum_down(self, row: Expr, block_rows: Expr) -> None:
-        y, count = self._request.geometry.y, self._votes.shape[0]
+        y = self._request.geometry.y
+        count = self._votes.shape[0]
         first = tirx.max(row - y.block + y.step, 0) // y.step
         for block_row in ir.loop(first, tirx.min(row // y.step + 1, block_rows)):
             for cell in ir.loop(y.cells):
@@ -149,27 +159,27 @@ class _Strip:
                             self._sums[start + i, lane] = fma(self._votes[i, lane], weight, self._sums[start + i, lane])
 
     def finish(self, block_row: Expr) -> ir.Array:
-        """The normalised blocks [k, lane] of a row whose pixels have all been summed. It clears those sums."""
-        request, geometry, x, start = (
-            self._request,
-            self._request.geometry,
-            self._request.geometry.x,
-            self._start(block_row),
-        )
+        """The normalized blocks [k, lane] of a row whose pixels have all been summed. It clears those sums."""
+        request = self._request
+        geometry = self._request.geometry
+        x = self._request.geometry.x
+        start = self._start(block_row)
         values = ir.local("values", (geometry.block_length, self._width), "float32")
         total = ir.local("total", self._width, "float32")
         for k in ir.loop(geometry.block_length):
-            plane = ir.let(start + k % geometry.planes * self._phases)
+            component = ir.let(start + k % geometry.column_length * self._phases)
             for lane in lanes(self._width):
                 total[lane] = 0
             for pixel in ir.loop(x.block):
-                weight = ir.let(self._along[k // geometry.planes, pixel])
+                weight = ir.let(self._along[k // geometry.column_length, pixel])
                 for lane in lanes(self._width):
-                    total[lane] = fma(self._sums[plane + pixel % x.step, lane + pixel // x.step], weight, total[lane])
+                    total[lane] = fma(
+                        self._sums[component + pixel % x.step, lane + pixel // x.step], weight, total[lane]
+                    )
             for lane in lanes(self._width):
                 values[k, lane] = total[lane]
-        self._clear(start, geometry.planes * self._phases)
-        for scale, apply in request.normalisation(Arithmetic()):
+        self._clear(start, geometry.column_length * self._phases)
+        for scale, apply in request.normalization(Arithmetic()):
             for lane in lanes(self._width):
                 total[lane] = 0
             for k in ir.loop(geometry.block_length):
@@ -183,7 +193,7 @@ class _Strip:
         return values
 
     def _start(self, block_row: Expr) -> Expr:
-        return ir.let(block_row % self._depth * self._request.geometry.planes * self._phases)
+        return ir.let(block_row % self._depth * self._request.geometry.column_length * self._phases)
 
     def _clear(self, start: Expr, count: int) -> None:
         for i in ir.loop(count):

@@ -1,4 +1,4 @@
-"""Descriptors and SVM scores from HOG blocks, on the CPU."""
+"""HOG descriptors as a gather, and SVM scores as a register-tiled direct convolution, on the CPU."""
 
 from typing import ClassVar
 
@@ -25,7 +25,8 @@ class HogScoresConfig:
 
 @CpuSchedule.program(Descriptors)
 def descriptors(request: Descriptors, schedule: CpuSchedule) -> te.Tensor:
-    (batch, rows, columns), geometry = request.grid, request.geometry
+    batch, rows, columns = request.grid
+    geometry = request.geometry
     with ir.Program("hog_descriptors") as program:
         result = program.array("descriptors", request.shape, "float32")
         for window in ir.parallel(batch * rows * columns):
@@ -39,14 +40,16 @@ def descriptors(request: Descriptors, schedule: CpuSchedule) -> te.Tensor:
 
 @CpuSchedule.program(Scores)
 def scores(request: Scores, schedule: CpuSchedule) -> te.Tensor:
-    config, (batch, rows, columns) = schedule.config(HogScoresConfig), request.grid
+    config = schedule.config(HogScoresConfig)
+    batch, rows, columns = request.grid
     bands = tirx.ceildiv(rows, config.rows)
     with ir.Program("hog_scores") as program:
         result = program.array("scores", request.grid, "float32")
-        for job in ir.parallel(batch * bands):
-            b, top, width = ir.let(job // bands), ir.let(job % bands * config.rows), ir.let(columns)
+        for task in ir.parallel(batch * bands):
+            b, top = ir.let(task // bands), ir.let(task % bands * config.rows)
+            width = ir.let(columns)
             with ir.cases() as case:
-                # A tile that would stick out is moved back, or repeats the last row.
+                # A tile that would extend past the edge is shifted back, or repeats the last row.
                 with case(width >= config.columns):
                     band = [ir.let(tirx.min(top + r, rows - 1)) for r in range(config.rows)]
                     for left in ir.loop(0, width, config.columns):
@@ -59,7 +62,8 @@ def scores(request: Scores, schedule: CpuSchedule) -> te.Tensor:
 
 
 def _score_tile(request: Scores, result: ir.Array, b: Expr, rows: list[Expr], left: Expr, width: int) -> None:
-    x, y, left = request.geometry.x, request.geometry.y, ir.let(left)
+    x, y = request.geometry.x, request.geometry.y
+    left = ir.let(left)
     totals, parts = ([ir.local(name, width, "float32") for _ in rows] for name in ("total", "part"))
     for lane in lanes(width):
         for total in totals:

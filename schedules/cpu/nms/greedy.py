@@ -1,6 +1,7 @@
-"""Greedy suppression on the CPU: a list to a thread, testing each box against the kept ones a vector at a time.
+"""Greedy NMS on the CPU, with a list for each thread. Each candidate is tested against the kept boxes with SIMD.
 
-Boxes with labels are kept in buckets, by a hash of the label, so that each meets few boxes of other labels.
+Boxes with labels are kept in buckets, by a Fibonacci hash of the label, so each is tested against few boxes of other
+labels.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from tvm_vision.ops.boxes.boxes import Box
 from tvm_vision.ops.nms.greedy import Suppress, SuppressClasses, Survivors
 from tvm_vision.ops.sort.keys import ascending_key, passes, score_key
 
-from ..boxes.box_list import RUN, BoxLists
+from ..boxes.box_list import CHUNK, BoxLists
 from ..schedule import CpuSchedule
 from ..sort.sorting import SortedList
 from ..workers import Workers
@@ -24,7 +25,7 @@ _GOLDEN_RATIO = 0x9E37_79B9_7F4A_7C15
 
 
 class _Kept:
-    """Where one list's kept boxes stand in their `BoxLists`: all in one range."""
+    """The slots of one list's kept boxes in their `BoxLists`: a single range."""
 
     def __init__(self) -> None:
         self.count = ir.variable(0)
@@ -33,7 +34,7 @@ class _Kept:
         """The range of slots that may hold a suppressor of a box. If the box is kept, it takes the slot after them."""
         return 0, self.count.value
 
-    def competes(self, slot: Expr, index: Expr) -> Expr:
+    def is_same_label(self, slot: Expr, index: Expr) -> Expr:
         return True
 
     def add(self, slot: Expr, index: Expr) -> None:
@@ -41,11 +42,13 @@ class _Kept:
 
 
 class _KeptByLabel(_Kept):
-    """A range for each bucket, with room for all its candidates. `labels[row, slot]` holds the kept boxes' labels."""
+    """A range of slots for each bucket, sized for all its candidates. `labels[row, slot]` is a kept box's label."""
 
     def __init__(self, label_at: Callable[[Expr], Expr], items: SortedList, labels: ir.Array, row: Expr) -> None:
         super().__init__()
-        self._label_at, self._labels, self._row = label_at, labels, row
+        self._label_at = label_at
+        self._labels = labels
+        self._row = row
         self._starts, self._stops = (ir.local(name, 1 << _BUCKET_BITS, "int32") for name in ("starts", "stops"))
         for bucket in ir.loop(1 << _BUCKET_BITS):
             self._stops[bucket] = 0
@@ -61,12 +64,13 @@ class _KeptByLabel(_Kept):
         bucket = self._bucket(index)
         return self._starts[bucket], self._stops[bucket]
 
-    def competes(self, slot: Expr, index: Expr) -> Expr:
+    def is_same_label(self, slot: Expr, index: Expr) -> Expr:
         return self._labels[self._row, slot] == self._label_at(index)
 
     def add(self, slot: Expr, index: Expr) -> None:
         super().add(slot, index)
-        self._labels[self._row, slot], self._stops[self._bucket(index)] = self._label_at(index), slot + 1
+        self._labels[self._row, slot] = self._label_at(index)
+        self._stops[self._bucket(index)] = slot + 1
 
     def _bucket(self, index: Expr) -> Expr:
         mixed = cast(ascending_key(ir.let(self._label_at(index))), "uint64") * cast(_GOLDEN_RATIO, "uint64")
@@ -77,7 +81,8 @@ class _Greedy:
     """The scratch memory and the loop that both kinds of suppression share."""
 
     def __init__(self, program: ir.Program, request: Suppress | SuppressClasses, lists: Expr, slots: Expr) -> None:
-        self._request, self.workers = request, Workers(lists)
+        self._request = request
+        self.workers = Workers(lists)
         key_type = f"uint{bits_of(dtype_of(request.scores))}"
         self._arrays = SortedList.arrays(program, self.workers, request.boxes.shape[1], key_type)
         self._boxes = BoxLists(program, request.overlap, self.workers.count, slots, dtype_of(request.boxes))
@@ -95,39 +100,43 @@ class _Greedy:
         self, worker: Expr, b: Expr, items: SortedList, count: Expr, kept: _Kept, keep: Callable[[Expr, Expr], None]
     ) -> Expr:
         """Calls `keep(position, rank)` for each survivor of the first `count` items, and returns their number."""
-        request, rank = self._request, ir.variable(0)
+        request = self._request
+        rank = ir.variable(0)
         with ir.repeat(rank.value < count, kept.count.value < request.limit):
             index = ir.let(items.index(rank.value))
             box = request.overlap.read(request.boxes, b, index)
-            core, (start, stop) = request.overlap.core(box), map(ir.let, kept.suppressors(index))
-            with ir.when(self._survives(worker, box, core, (start, stop), lambda slot: kept.competes(slot, index))):
-                self._boxes.put(worker, stop, box, core)
+            shrunk = request.overlap.shrunk(box)
+            start, stop = map(ir.let, kept.suppressors(index))
+            with ir.when(
+                self._survives(worker, box, shrunk, (start, stop), lambda slot: kept.is_same_label(slot, index))
+            ):
+                self._boxes.put(worker, stop, box, shrunk)
                 keep(kept.count.value, rank.value)
                 kept.add(stop, index)
             rank.value += 1
         return ir.let(kept.count.value)
 
     def _survives(
-        self, worker: Expr, box: Any, core: Box, slots: tuple[Expr, Expr], competes: Callable[[Expr], Expr]
+        self, worker: Expr, box: Any, shrunk: Box, slots: tuple[Expr, Expr], is_same_label: Callable[[Expr], Expr]
     ) -> Expr:
-        start, end, is_beaten = ir.variable(slots[0]), slots[1], ir.variable(False)
-        with ir.repeat(start.value < end, tirx.Not(is_beaten.value)):
-            stop = ir.let(tirx.min(start.value + RUN, end))
-            for i in self._boxes.touching(worker, core, start.value, stop):
-                with ir.when(competes(i)), ir.when(self._request.overlap.exceeds(box, self._boxes.box(worker, i))):
-                    is_beaten.value = True
+        start, end = ir.variable(slots[0]), slots[1]
+        is_suppressed = ir.variable(False)
+        with ir.repeat(start.value < end, tirx.Not(is_suppressed.value)):
+            stop = ir.let(tirx.min(start.value + CHUNK, end))
+            for i in self._boxes.touching(worker, shrunk, start.value, stop):
+                with ir.when(is_same_label(i)), ir.when(self._request.overlap.exceeds(box, self._boxes.box(worker, i))):
+                    is_suppressed.value = True
             start.value = stop
-        return tirx.Not(is_beaten.value)
+        return tirx.Not(is_suppressed.value)
 
 
 @CpuSchedule.program(Suppress)
 def suppress(request: Suppress, schedule: CpuSchedule) -> tuple[te.Tensor, te.Tensor]:
-    (batch, boxes), groups = request.scores.shape, request.groups
+    batch, boxes = request.scores.shape
+    groups = request.groups
     with ir.Program("suppress") as program:
-        indices, counts = (
-            program.array("indices", (batch, request.limit), "int64"),
-            program.array("count", (batch,), "int32"),
-        )
+        indices = program.array("indices", (batch, request.limit), "int64")
+        counts = program.array("count", (batch,), "int32")
         greedy = _Greedy(program, request, batch, request.limit if groups is None else boxes)
         if groups is not None:
             labels = program.array("kept_labels", (batch, boxes), dtype_of(groups))

@@ -1,8 +1,8 @@
-"""RoIAlign on the CPU, from the boxes' `Terms`.
+"""RoIAlign on the CPU, from the separable weights in `Terms`.
 
-A job pools one box in a run of channels. Jobs come by channels first, so that those which follow one another read the
-same few planes. A bin is summed in several channels at once, which share its offsets and weights and keep many loads in
-flight. In channels-last features, they are the lanes of vectors.
+A task pools one box in a chunk of channels. Tasks are ordered by channel first, so that consecutive ones read the same
+few planes. A bin is summed in several channels at once, which share its offsets and weights and keep many loads in
+flight. With channels-last features, those channels are SIMD lanes.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,17 +17,19 @@ from tvm_vision.schedules.common.roi_terms import COLUMNS, ROWS, Terms
 from ..schedule import CpuSchedule
 from ..vectors import lanes
 
-_RUN = 32
+_CHUNK = 32
 _PLANES = 8
-"""The channels of ordinary features that are read together. More could crowd one set of the cache."""
-_QUICK_SAMPLES = 1 << 16
+"""How many NCHW channels are read together. More could conflict in one set of the cache."""
+_MIN_PARALLEL_SAMPLES = 1 << 16
+"""A heuristic: with fewer samples, starting a thread takes longer than the work. `scripts/sweep.py` has both sides."""
 
 
 @CpuSchedule.program(PoolRois)
 def pool_rois(request: PoolRois, schedule: CpuSchedule) -> te.Tensor:
     boxes, channels, height, width = request.shape
     with ir.Program("roi_align") as program:
-        pooled, terms = program.array("pooled", request.shape, request.dtype), Terms(program, request, schedule)
+        pooled = program.array("pooled", request.shape, request.dtype)
+        terms = Terms(program, request, schedule)
 
         def pool(
             k: Expr, first: Expr, count: int, offset_of: Callable[[Expr], Expr], each: Callable[[int], Iterable]
@@ -50,24 +52,26 @@ def pool_rois(request: PoolRois, schedule: CpuSchedule) -> te.Tensor:
                         with ir.when(first + c < channels):
                             pooled[k, first + c, y, x] = totals[c]
 
-        grid = tirx.ceildiv(channels, _RUN), boxes
-        for job in schedule.each(grid[0] * grid[1], _is_quick(request)):
-            run, k = map(ir.let, unravel(job, grid))
-            start, stride = ir.let(run * _RUN), ir.let(terms.channel_strides[k])
+        grid = tirx.ceildiv(channels, _CHUNK), boxes
+        for task in schedule.each(grid[0] * grid[1], _is_small(request)):
+            chunk, k = map(ir.let, unravel(task, grid))
+            start = ir.let(chunk * _CHUNK)
+            stride = ir.let(terms.channel_strides[k])
             with ir.cases() as case:
-                with case(tirx.all(stride == 1, start + _RUN <= channels)):
-                    pool(k, start, _RUN, lambda c: start + c, lanes)
+                with case(tirx.all(stride == 1, start + _CHUNK <= channels)):
+                    pool(k, start, _CHUNK, lambda c: start + c, lanes)
                 with case():
-                    for first in ir.loop(start, tirx.min(start + _RUN, channels), _PLANES):
+                    for first in ir.loop(start, tirx.min(start + _CHUNK, channels), _PLANES):
                         # Past the last channel, that one is read again.
                         offsets = [ir.let(tirx.min(first + c, channels - 1) * stride) for c in range(_PLANES)]
                         pool(k, first, _PLANES, offsets.__getitem__, range)
     return pooled.tensor
 
 
-def _is_quick(request: PoolRois) -> Expr:
+def _is_small(request: PoolRois) -> Expr:
     """Without a sampling ratio, a box has about a sample for each cell that it covers, and may cover them all."""
-    (boxes, channels, height, width), ratio = request.shape, request.sampling_ratio
+    boxes, channels, height, width = request.shape
+    ratio = request.sampling_ratio
     cells = sum(product(*level.features.shape[2:]) for level in request.pyramid.levels)
     samples = select(ratio > 0, product(ratio, ratio, height, width), cells + product(height, width))
-    return product(boxes, channels, samples) < _QUICK_SAMPLES
+    return product(boxes, channels, samples) < _MIN_PARALLEL_SAMPLES

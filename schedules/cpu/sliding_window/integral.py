@@ -1,4 +1,7 @@
-"""Integral images on the CPU. A job is a band of rows, which starts from the column sums of the bands above it."""
+"""Integral images on the CPU, by a SIMD prefix sum along each row.
+
+A task is a band of rows, which starts from the column sums of the bands above it.
+"""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -14,6 +17,7 @@ from tvm_vision.ops.sliding_window.integral import Integral
 from ..schedule import CpuSchedule
 
 _VECTOR_BITS = 256
+"""The width of an AVX2 register."""
 _ROWS_AT_ONCE = 8
 
 
@@ -30,8 +34,11 @@ class IntegralConfig:
 
 @CpuSchedule.program(Integral)
 def integral(request: Integral, schedule: CpuSchedule) -> te.Tensor:
-    config, terms, (batch, rows, _) = schedule.config(IntegralConfig), request.terms, request.shape
-    width, dtype = terms.shape[2], dtype_of(terms)
+    config = schedule.config(IntegralConfig)
+    terms = request.terms
+    batch, rows, _ = request.shape
+    width = terms.shape[2]
+    dtype = dtype_of(terms)
     is_small = batch * rows * width < config.least_pixels // (bits_of(dtype) // 32) ** 2
     bands = select(is_small, 1, tirx.max(tirx.min(config.jobs // tirx.max(batch, 1), rows // config.least_rows), 1))
     with ir.Program("integral") as program:
@@ -41,11 +48,12 @@ def integral(request: Integral, schedule: CpuSchedule) -> te.Tensor:
         length = ir.let(tirx.ceildiv(rows, bands * _ROWS_AT_ONCE) * _ROWS_AT_ONCE)
         with ir.when(bands > 1):
             _sum_columns(request, sums, length)
-        for job in schedule.each(batch * bands, is_small):
-            b, band = ir.let(job // bands), ir.let(job % bands)
+        for task in schedule.each(batch * bands, is_small):
+            b, band = ir.let(task // bands), ir.let(task % bands)
             top = ir.let(band * length)
             with ir.when(top < rows):
-                table[b, top, 0], total = 0, ir.variable(request.zero)
+                table[b, top, 0] = 0
+                total = ir.variable(request.zero)
                 for x in ir.loop(width):
                     total.value += tirx.if_then_else(band > 0, sums[b, band - 1, x], request.zero)
                     table[b, top, x + 1] = total.value
@@ -60,9 +68,10 @@ def _short_type(request: Integral) -> str:
 
 def _sum_columns(request: Integral, sums: ir.Array, length: Expr) -> None:
     """Each column's sum down to the end of each band. Those of a band that ends past the image are never used."""
-    (batch, height, width), bands = request.terms.shape, ir.let(sums.shape[1])
-    for job in ir.parallel(batch * bands):
-        b, band = ir.let(job // bands), ir.let(job % bands)
+    batch, height, width = request.terms.shape
+    bands = ir.let(sums.shape[1])
+    for task in ir.parallel(batch * bands):
+        b, band = ir.let(task // bands), ir.let(task % bands)
         for x in ir.loop(width):
             sums[b, band, x] = 0
         for y in ir.loop(band * length, tirx.min((band + 1) * length, height - _ROWS_AT_ONCE + 1), _ROWS_AT_ONCE):
@@ -78,9 +87,13 @@ def _sum_columns(request: Integral, sums: ir.Array, length: Expr) -> None:
 
 def _add_row(request: Integral, table: ir.Array, b: Expr, y: Expr) -> None:
     """Writes a row of the table: the one above it, plus the running sums of a row of terms."""
-    width, dtype, short = request.terms.shape[2], dtype_of(request.terms), _short_type(request)
-    lanes, count = _VECTOR_BITS // bits_of(dtype), _VECTOR_BITS // bits_of(short)
-    values, totals = _Vector("values", count, short), _Vector("totals", lanes, dtype)
+    width = request.terms.shape[2]
+    dtype = dtype_of(request.terms)
+    short = _short_type(request)
+    lanes = _VECTOR_BITS // bits_of(dtype)
+    count = _VECTOR_BITS // bits_of(short)
+    values = _Vector("values", count, short)
+    totals = _Vector("totals", lanes, dtype)
     carry = _Vector("carry", lanes, dtype)
     table[b, y, 0] = 0
     carry.value = carry.zeros
@@ -88,7 +101,7 @@ def _add_row(request: Integral, table: ir.Array, b: Expr, y: Expr) -> None:
         _prefetch(table[b, y + 1, x])
         with T.vectorized(0, count) as i:
             values.array[i] = request.terms[b, y - 1, x + i]
-        # Sklansky's scan of each run of `lanes` values, whose shuffles mostly stay within half a vector.
+        # Sklansky's scan of each group of `lanes` values, whose shuffles mostly stay within half a vector.
         for half in (1 << step for step in range(lanes.bit_length() - 1)):
             values.value += values.rearranged([i // half * half - 1 if i & half else None for i in range(count)])
         for first in range(0, count, lanes):
@@ -105,8 +118,10 @@ def _add_row(request: Integral, table: ir.Array, b: Expr, y: Expr) -> None:
 
 
 def _prefetch(element: Expr) -> None:
-    """Asks for a cache line early. The processor's own prefetching stops at each page. It may lie past the array."""
-    for_reading, in_every_cache, as_data = 0, 3, 1
+    """A software prefetch, because the hardware's stops at each page. The address may lie past the array."""
+    for_reading = 0
+    in_every_cache = 3
+    as_data = 1
     ir.do(
         tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(element), for_reading, in_every_cache, as_data)
     )
@@ -116,7 +131,8 @@ class _Vector:
     """A local array that is also read and written whole, through `value`."""
 
     def __init__(self, name: str, lanes: int, dtype: str) -> None:
-        self.array, self.zeros = ir.local(name, lanes, dtype), tirx.Broadcast(cast(0, dtype), lanes)
+        self.array = ir.local(name, lanes, dtype)
+        self.zeros = tirx.Broadcast(cast(0, dtype), lanes)
         self._every = tirx.Ramp(0, 1, lanes)
 
     @property

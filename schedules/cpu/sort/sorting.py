@@ -1,7 +1,7 @@
-"""Sorting on the CPU: a row to a thread, by insertion if it is short and by radix passes if not.
+"""Sorting on the CPU, with a row for each thread: insertion sort for short rows, and LSD radix sort for the others.
 
-Top-k first bounds the k-th key from the least keys of some groups, and sorts only the items within that bound. Both of
-those passes over the row are vectorised.
+Top-k first bounds the k-th key from the minima of about 2k groups, and keeps only the items within that bound. Both of
+those passes are vectorized. A radix select then narrows the rest before it is sorted.
 """
 
 from collections.abc import Callable
@@ -16,22 +16,25 @@ from tvm_vision.ops.sort.sorting import Sort
 from ..schedule import CpuSchedule
 from ..workers import Workers
 
-_SHORT = 40
+_MAX_INSERTION_LENGTH = 40
+"""A heuristic: up to this length, insertion sort costs less than the 256-bin histograms of the radix passes."""
 _BITS = 8
 _DIGITS = 1 << _BITS
-_RUN = 32
-_QUICK_ITEMS = 1 << 18
-"""So many items are looked through in about the time that it takes to start a thread and wait for its end."""
+_CHUNK = 32
+_MIN_PARALLEL_ITEMS = 1 << 18
+"""A heuristic: scanning this many items takes about as long as starting and joining a thread."""
 _COST_OF_SORTING = 16
-"""Of an item, beside that of looking at it."""
+"""The estimated cost of sorting an item, relative to scanning it."""
 
 
 class SortedList:
-    """One worker's list of keys and indices. It has two buffers, its sides, and a radix pass moves it to the other."""
+    """One worker's list of keys and indices. It is double-buffered: each radix pass moves it to the other side."""
 
     def __init__(self, arrays: tuple[ir.Array, ir.Array], worker: Expr) -> None:
-        (self._keys, self._indices), self._worker = arrays, worker
-        self._side, self._count = ir.variable(0), ir.variable(0)
+        self._keys, self._indices = arrays
+        self._worker = worker
+        self._side = ir.variable(0)
+        self._count = ir.variable(0)
 
     @staticmethod
     def arrays(program: ir.Program, workers: Workers, length: Expr, key_type: str) -> tuple[ir.Array, ir.Array]:
@@ -52,17 +55,18 @@ class SortedList:
         self._put(self._side.value, self.count, key, index)
         self._count.value += 1
 
-    def take_leading(self, key_at: Callable[[Expr], Expr], length: Expr, top_k: Expr) -> None:
+    def prefilter(self, key_at: Callable[[Expr], Expr], length: Expr, top_k: Expr) -> None:
         """Fills an empty list from a row, in order, and leaves out most items that are not among the first `top_k`."""
         bound = self._bound(key_at, length, top_k)
-        for start in ir.loop(0, length, _RUN):
-            keys, least = ir.local("run", _RUN, self._keys.dtype), ir.variable(last_key(self._keys.dtype))
-            size = ir.let(tirx.min(length - start, _RUN))
+        for start in ir.loop(0, length, _CHUNK):
+            keys = ir.local("run", _CHUNK, self._keys.dtype)
+            minimum = ir.variable(last_key(self._keys.dtype))
+            size = ir.let(tirx.min(length - start, _CHUNK))
             for i in ir.loop(size):
                 keys[i] = key_at(start + i)
-                least.value = tirx.min(least.value, keys[i])
+                minimum.value = tirx.min(minimum.value, keys[i])
             # A key that equals the bound loses to all that are listed already.
-            with ir.when(tirx.any(least.value < bound, tirx.all(least.value == bound, self.count < top_k))):
+            with ir.when(tirx.any(minimum.value < bound, tirx.all(minimum.value == bound, self.count < top_k))):
                 for i in ir.loop(size):
                     self._put(self._side.value, self.count, keys[i], start + i)
                     self._count.value += cast(keys[i] <= bound, "int32")
@@ -70,10 +74,10 @@ class SortedList:
     def sort(self, top_k: Expr | None = None) -> None:
         """A stable sort. With `top_k`, only that many leading items are sure to be in order."""
         if top_k is not None:
-            self._narrow(top_k)
+            self._radix_select(top_k)
         with ir.cases() as case:
-            with case(self.count <= _SHORT):
-                self._insert_each()
+            with case(self.count <= _MAX_INSERTION_LENGTH):
+                self._insertion_sort()
             with case():
                 for shift in ir.loop(0, bits_of(self._keys.dtype), _BITS):
                     self._pass(shift)
@@ -84,29 +88,32 @@ class SortedList:
     def _bound(self, key_at: Callable[[Expr], Expr], length: Expr, top_k: Expr) -> Expr:
         """A key that at least `top_k` items do not exceed.
 
-        The items are dealt out to over twice as many groups, and the bound is found among the groups' least keys.
+        The items are interleaved among more than 2k groups, and the bound is the k-th smallest of the groups' minima.
         """
-        key_type, spare = self._keys.dtype, (1 - self._side.value, self._worker)
+        key_type = self._keys.dtype
+        spare = (1 - self._side.value, self._worker)
         bound = ir.variable(last_key(key_type))
-        with ir.when(top_k < length // 4 - _RUN // 2):
-            groups = ir.let((2 * top_k // _RUN + 1) * _RUN)
+        with ir.when(top_k < length // 4 - _CHUNK // 2):
+            groups = ir.let((2 * top_k // _CHUNK + 1) * _CHUNK)
             for group in ir.loop(groups):
                 self._keys[*spare, group] = bound.value
             for start in ir.loop(0, length, groups):
                 for group in ir.loop(tirx.min(length - start, groups)):
                     self._keys[*spare, group] = tirx.min(self._keys[*spare, group], key_at(start + group))
             bound.value = 0
-            for place in ir.loop(bits_of(key_type)):
-                bit = cast(1, key_type) << cast(bits_of(key_type) - 1 - place, key_type)
-                trial, below = ir.let(bound.value | bit), ir.variable(0)
+            for bit_index in ir.loop(bits_of(key_type)):
+                bit = cast(1, key_type) << cast(bits_of(key_type) - 1 - bit_index, key_type)
+                trial = ir.let(bound.value | bit)
+                below = ir.variable(0)
                 for group in ir.loop(groups):
                     below.value += cast(self._keys[*spare, group] < trial, "int32")
                 bound.value = select(below.value < top_k, trial, bound.value)
         return ir.let(bound.value)
 
-    def _insert_each(self) -> None:
+    def _insertion_sort(self) -> None:
         for i in ir.loop(1, self.count):
-            key, index, hole = ir.let(self.key(i)), ir.let(self.index(i)), ir.variable(i)
+            key, index = ir.let(self.key(i)), ir.let(self.index(i))
+            hole = ir.variable(i)
             with ir.repeat(hole.value > 0, self.key(tirx.max(hole.value - 1, 0)) > key):
                 self._put(self._side.value, hole.value, self.key(hole.value - 1), self.index(hole.value - 1))
                 hole.value -= 1
@@ -135,22 +142,25 @@ class SortedList:
                 self._put(1 - self._side.value, slot, key, self.index(i))
             self._side.value = 1 - self._side.value
 
-    def _narrow(self, top_k: Expr) -> None:
+    def _radix_select(self, top_k: Expr) -> None:
         """Radix select: drops items that cannot be among the first `top_k`, for as long as that saves work."""
         key_type = self._keys.dtype
-        floor, wanted, unknown = ir.variable(0, key_type), ir.variable(top_k), ir.variable(bits_of(key_type))
-        with ir.repeat(unknown.value > 0, self.count > _SHORT, self.count // 2 > top_k):
-            unknown.value -= _BITS
-            shift = cast(ir.let(unknown.value), key_type)
-            counts, digit = self._histogram(shift, lambda key: key >= floor.value), ir.variable(0)
-            with ir.repeat(counts[digit.value] < wanted.value):
-                wanted.value -= counts[digit.value]
+        prefix = ir.variable(0, key_type)
+        remaining = ir.variable(top_k)
+        unknown_bits = ir.variable(bits_of(key_type))
+        with ir.repeat(unknown_bits.value > 0, self.count > _MAX_INSERTION_LENGTH, self.count // 2 > top_k):
+            unknown_bits.value -= _BITS
+            shift = cast(ir.let(unknown_bits.value), key_type)
+            counts = self._histogram(shift, lambda key: key >= prefix.value)
+            digit = ir.variable(0)
+            with ir.repeat(counts[digit.value] < remaining.value):
+                remaining.value -= counts[digit.value]
                 digit.value += 1
-            floor.value |= cast(digit.value, key_type) << shift
+            prefix.value |= cast(digit.value, key_type) << shift
             count = ir.let(self.count)
             self._count.value = 0
             for i in ir.loop(count):
-                with ir.when(self.key(i) >> shift <= floor.value >> shift):
+                with ir.when(self.key(i) >> shift <= prefix.value >> shift):
                     self.append(self.key(i), self.index(i))
 
 
@@ -162,8 +172,8 @@ def _digit(key: Expr, shift: Expr) -> Expr:
 def sort(request: Sort, schedule: CpuSchedule) -> list[te.Tensor]:
     with ir.Program("sort") as program:
         results = [program.array(f"sorted_{p.name}", request.result_shape, dtype_of(p)) for p in request.payloads]
-        effort = cast(request.length, "int64") + product(request.result_shape[request.axis], _COST_OF_SORTING)
-        workers = Workers(request.rows, product(request.rows, effort) < _QUICK_ITEMS)
+        cost = cast(request.length, "int64") + product(request.result_shape[request.axis], _COST_OF_SORTING)
+        workers = Workers(request.rows, product(request.rows, cost) < _MIN_PARALLEL_ITEMS)
         arrays = SortedList.arrays(program, workers, request.length, dtype_of(request.keys))
         for worker, row in workers:
             items = SortedList(arrays, worker)
@@ -171,7 +181,7 @@ def sort(request: Sort, schedule: CpuSchedule) -> list[te.Tensor]:
                 for i in ir.loop(request.length):
                     items.append(request.keys[request.position(row, i)], i)
             else:
-                items.take_leading(lambda i: request.keys[request.position(row, i)], request.length, request.top_k)
+                items.prefilter(lambda i: request.keys[request.position(row, i)], request.length, request.top_k)
             items.sort(request.top_k)
             for rank in ir.loop(request.result_shape[request.axis]):
                 for result, payload in zip(results, request.payloads, strict=True):

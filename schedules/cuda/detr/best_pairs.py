@@ -45,9 +45,9 @@ def best_pairs(request: BestPairs, schedule: CudaSchedule) -> Results:
             count = ir.let(tirx.min(passing, request.capacity))
             with ir.when(passing > count, count > 0):
                 listed.replace_with_best(count)
-            for slot in block.share(count):
+            for slot in block.strided(count):
                 request.write(table, block.index, listed.rank(slot, count), ir.let(pairs[block.index, slot]))
-            for row in block.share(count, request.limit):
+            for row in block.strided(count, request.limit):
                 table.pad(block.index, row)
             with ir.when(block.thread == 0):
                 table.count[block.index] = count

@@ -1,9 +1,10 @@
-"""From pixels to normalised HOG blocks in one launch.
+"""HOG blocks on CUDA in one fused launch: gradients, separable spatial binning and L2-Hys normalization.
 
-A thread owns a column of pixels and walks down a strip of the image. It gets its neighbours' pixels by shuffles, and
-keeps in registers the column's sums for every block that the current row is part of. Each pixel adds to every bin,
-nearly always zero: that is cheaper than indexing a histogram in shared memory, and needs no atomics. Whenever a
-row of blocks is complete, the column sums go through shared memory, to be summed along the blocks and normalised.
+A thread owns a column of pixels and goes down a vertical strip of the image. It gets its neighbors' pixels by warp
+shuffles, and keeps in registers the column's sums for every block that contains the current row. Each pixel adds to
+every bin, nearly always zero: that is cheaper than indexing a histogram in shared memory, and needs no atomics.
+Whenever a row of blocks is complete, the column sums go through shared memory, to be summed horizontally and
+normalized.
 """
 
 import itertools
@@ -26,12 +27,19 @@ from ..primitives.warp import shuffle
 from ..schedule import CudaSchedule
 
 _INNER_LANES = WARP - 2
-"""The first and the last lane of a warp only fetch pixels for their neighbours."""
+"""The first and the last lane of a warp are a halo: they only load pixels for their neighbors."""
 _PARTS = 4
-"""How many lanes normalise one HOG block together."""
-_BLOCKS_A_WARP = WARP // _PARTS
-_MOST_SUMS, _MOST_THREADS, _MOST_UNROLLED = 80, 512, 256
-_REGISTERS, _RESIDENT_THREADS = 65536, 1024
+"""How many lanes normalize one HOG block together."""
+_BLOCKS_PER_WARP = WARP // _PARTS
+_REGISTERS = 65536
+"""The size of a multiprocessor's register file."""
+_RESIDENT_THREADS = 1024
+"""The most threads on one multiprocessor of sm_75."""
+_MAX_THREADS = 512
+_MAX_SUMS = 80
+"""The column sums that a thread keeps in registers. In a block of `_MAX_THREADS`, each has 128 registers in all."""
+_MAX_UNROLLED = 256
+"""A heuristic bound on unrolled loops, which limits code size. A larger geometry uses `Blocks.compute`."""
 
 
 @attrs.frozen
@@ -59,9 +67,9 @@ class _Tiling(NamedTuple):
 
     @classmethod
     def choose(cls, geometry: Geometry, config: HogBlocksConfig) -> "_Tiling":
-        across = max(config.pixels // geometry.x.step // _BLOCKS_A_WARP, 1) * _BLOCKS_A_WARP
+        across = max(config.pixels // geometry.x.step // _BLOCKS_PER_WARP, 1) * _BLOCKS_PER_WARP
         tilings = (cls(geometry, across, phases) for phases in itertools.count(1))
-        return next(tiling for tiling in tilings if tiling.sums <= _MOST_SUMS or tiling.depth == 1)
+        return next(tiling for tiling in tilings if tiling.sums <= _MAX_SUMS or tiling.depth == 1)
 
     @property
     def advance_by(self) -> int:
@@ -80,7 +88,7 @@ class _Tiling(NamedTuple):
 
     @property
     def sums(self) -> int:
-        return self.depth * self.geometry.planes
+        return self.depth * self.geometry.column_length
 
     @property
     def width(self) -> int:
@@ -93,8 +101,8 @@ class _Tiling(NamedTuple):
     @property
     def shared_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """The shapes of the shared arrays for the column sums and for the histograms."""
-        column_sums = self.geometry.planes, self.slot(0, self.width)
-        return column_sums, (self.geometry.block_length, self.across + _BLOCKS_A_WARP)
+        column_sums = self.geometry.column_length, self.slot(0, self.width)
+        return column_sums, (self.geometry.block_length, self.across + _BLOCKS_PER_WARP)
 
     def slot(self, block: Expr, pixel: Expr) -> Expr:
         """Where a column's sums are in shared memory. Blocks are an odd distance apart, so they use different banks."""
@@ -104,22 +112,22 @@ class _Tiling(NamedTuple):
     def fits(self, shared_bytes: int) -> bool:
         x, y = self.geometry.x, self.geometry.y
         unrolled = max(x.cells * x.block, y.cells * y.block, self.geometry.block_length // 2)
-        is_small = self.sums <= _MOST_SUMS and self.threads <= _MOST_THREADS and unrolled <= _MOST_UNROLLED
+        is_small = self.sums <= _MAX_SUMS and self.threads <= _MAX_THREADS and unrolled <= _MAX_UNROLLED
         return is_small and 4 * (256 + sum(rows * pitch for rows, pitch in self.shared_shapes)) + 32 <= shared_bytes
 
 
 def _approximate(operation: str, value: Expr) -> Expr:
     """The "rsqrt" or "rcp" of a normal number, in one instruction. CUDA's functions add three for subnormal ones."""
     body = f'asm("{operation}.approx.ftz.f32 %0,%0;" : "+f"(a)); return a;'
-    source = f"__device__ inline float quick_{operation}(float a) {{ {body} }}\n"
-    return cuda_func_call(f"quick_{operation}", value, source_code=source, return_type="float32")
+    source = f"__device__ inline float fast_{operation}(float a) {{ {body} }}\n"
+    return cuda_func_call(f"fast_{operation}", value, source_code=source, return_type="float32")
 
 
 def _root(value: Expr) -> Expr:
     return value * _approximate("rsqrt", tirx.max(value, 1e-30))
 
 
-_QUICK = Arithmetic(ir.let, _root, lambda a, b: a * _approximate("rcp", b))
+_FAST_MATH = Arithmetic(ir.let, _root, lambda a, b: a * _approximate("rcp", b))
 
 
 @CudaSchedule.program(Blocks)
@@ -129,7 +137,8 @@ def blocks(request: Blocks, schedule: CudaSchedule) -> te.Tensor:
     if not tiling.fits(schedule.shared_bytes):
         return request.compute(schedule)
     resident = max(min(_REGISTERS // (tiling.sums + config.spare_registers), _RESIDENT_THREADS) // tiling.threads, 1)
-    batch, tiles = request.image.shape[0], tirx.ceildiv(request.columns, tiling.across)
+    batch = request.image.shape[0]
+    tiles = tirx.ceildiv(request.columns, tiling.across)
     rows = tirx.ceildiv(request.rows, tiling.phases)
     longest = config.longest_strip if tiling.advance_by == tiling.rows_read else 1
     wave = resident * schedule.device.multiprocessors
@@ -143,16 +152,16 @@ def blocks(request: Blocks, schedule: CudaSchedule) -> te.Tensor:
             first_row = ir.let(strip * length * tiling.phases + phase)
             count = tirx.min(length, tirx.ceildiv(tirx.max(request.rows - first_row, 0), tiling.phases))
             column_sums, histograms = (block.shared("tile", shape, "float32") for shape in tiling.shared_shapes)
-            walker = _Walker(request, tiling, block, (b, first_row, first_column))
-            for turn in ir.loop(count + tiling.depth - 1):
+            column_scan = _ColumnScan(request, tiling, block, (b, first_row, first_column))
+            for iteration in ir.loop(count + tiling.depth - 1):
                 # After each barrier, one shared array has been written and the other may be overwritten.
-                walker.advance(column_sums)
-                with ir.when(turn >= tiling.depth - 1):
-                    row = ir.let(first_row + (turn - tiling.depth + 1) * tiling.phases)
+                column_scan.advance(column_sums)
+                with ir.when(iteration >= tiling.depth - 1):
+                    row = ir.let(first_row + (iteration - tiling.depth + 1) * tiling.phases)
                     block.sync()
                     _sum_along(tiling, block, column_sums, histograms)
                     block.sync()
-                    _normalise(request, tiling, block, histograms, result, (b, row, first_column))
+                    _normalize(request, tiling, block, histograms, result, (b, row, first_column))
     return result.tensor
 
 
@@ -170,55 +179,63 @@ def _weights(axis: Axis) -> ir.Array:
     return table
 
 
-class _Walker:
-    """A thread's state as it goes down its column. The constructor may hold a barrier, so every thread runs it."""
+class _ColumnScan:
+    """A thread's state as it goes down its column. The constructor may emit a barrier, so every thread runs it."""
 
     def __init__(self, request: Blocks, tiling: _Tiling, block: Block, origin: tuple[Expr, Expr, Expr]) -> None:
-        self._request, self._tiling, self._block = request, tiling, block
-        (self._b, row, column), geometry = origin, request.geometry
+        self._request = request
+        self._tiling = tiling
+        self._block = block
+        self._b, row, column = origin
+        geometry = request.geometry
         self._offset = ir.let(block.warp * _INNER_LANES + block.lane - 1)
         self._x, self._y = ir.let(column * geometry.x.step + self._offset), ir.variable(row * geometry.y.step)
         self._is_needed = ir.let(column * geometry.x.step + block.warp * _INNER_LANES < request.image.shape[2])
         self._source = ir.let(request.source_column(self._x))
-        self._ahead = ir.local("ahead", (tiling.rows_read, request.elements), "int32")
-        self._fetch()
+        self._prefetched = ir.local("ahead", (tiling.rows_read, request.elements), "int32")
+        self._prefetch()
         rows = [request.pixel(lambda element: self._load(self._y.value + i, element)) for i in (-1, 0)]
-        self._above, self._centre = ([ir.variable(request.brightness(value)) for value in row] for row in rows)
-        self._sums = ir.local("sums", (tiling.depth, geometry.planes), "float32")
-        for age, plane in _unroll(tiling.depth, geometry.planes):
-            self._sums[age, plane] = 0
+        self._above, self._center = ([ir.variable(request.gamma_corrected(value)) for value in row] for row in rows)
+        self._sums = ir.local("sums", (tiling.depth, geometry.column_length), "float32")
+        for age, component in _unroll(tiling.depth, geometry.column_length):
+            self._sums[age, component] = 0
         if geometry.gamma:
             self._roots = block.shared("roots", 256, "float32")
-            for value in block.share(256):
-                self._roots[value] = request.brightness(value)
+            for value in block.strided(256):
+                self._roots[value] = request.gamma_corrected(value)
             block.sync()
 
     def advance(self, column_sums: ir.Array) -> None:
         """Adds the pixels down to the next row of blocks, and moves the oldest row's sums to `column_sums`."""
-        tiling, lane, sums = self._tiling, self._block.lane, self._sums
+        tiling = self._tiling
+        lane = self._block.lane
+        sums = self._sums
         with ir.when(self._is_needed):
             weights = _weights(tiling.geometry.y)
             for row in ir.unroll(tiling.rows_read):
                 self._vote(row, weights)
             self._y.value += tiling.advance_by
-            self._fetch()
+            self._prefetch()
         with ir.when(tirx.all(lane > 0, lane <= _INNER_LANES, self._offset < tiling.width)):
-            for plane in ir.unroll(tiling.geometry.planes):
-                column_sums[plane, tiling.slot(0, self._offset)] = sums[tiling.depth - 1, plane]
-        for plane in ir.unroll(tiling.geometry.planes):
+            for component in ir.unroll(tiling.geometry.column_length):
+                column_sums[component, tiling.slot(0, self._offset)] = sums[tiling.depth - 1, component]
+        for component in ir.unroll(tiling.geometry.column_length):
             for age in reversed(range(tiling.depth)):
-                sums[age, plane] = sums[age - 1, plane] if age else 0
+                sums[age, component] = sums[age - 1, component] if age else 0
 
     def _vote(self, row: Expr, weights: ir.Array) -> None:
-        request, geometry, lane, differences = self._request, self._request.geometry, self._block.lane, []
-        values = request.pixel(lambda element: self._ahead[row, element])
-        for above, centre, value in zip(self._above, self._centre, values, strict=True):
-            below = ir.let(self._roots[value] if geometry.gamma else request.brightness(value))
-            dx = shuffle(centre.value, lane + 1) - shuffle(centre.value, lane - 1)
+        request = self._request
+        geometry = self._request.geometry
+        lane = self._block.lane
+        differences = []
+        values = request.pixel(lambda element: self._prefetched[row, element])
+        for above, center, value in zip(self._above, self._center, values, strict=True):
+            below = ir.let(self._roots[value] if geometry.gamma else request.gamma_corrected(value))
+            dx = shuffle(center.value, lane + 1) - shuffle(center.value, lane - 1)
             differences.append((dx, ir.let(below - above.value)))
-            above.value = centre.value
-            centre.value = below
-        magnitude, direction = request.gradient(differences, self._y.value + row, self._x, _QUICK)
+            above.value = center.value
+            center.value = below
+        magnitude, direction = request.gradient(differences, self._y.value + row, self._x, _FAST_MATH)
         fractions = ir.local("fractions", geometry.nbins, "float32")
         for bin in ir.unroll(geometry.nbins):
             fractions[bin] = request.bin_fraction(direction, bin)
@@ -230,60 +247,65 @@ class _Walker:
                     at = age, cell * geometry.nbins + bin
                     self._sums[at] = fma(vote, fractions[bin], self._sums[at])
 
-    def _fetch(self) -> None:
-        """Starts the loads for the next `advance`, so that they arrive while the blocks are being finished."""
+    def _prefetch(self) -> None:
+        """Prefetches the pixels for the next `advance`, so that they arrive while the blocks are being finished."""
         for row, element in _unroll(self._tiling.rows_read, self._request.elements):
-            self._ahead[row, element] = self._load(self._y.value + row + 1, element)
+            self._prefetched[row, element] = self._load(self._y.value + row + 1, element)
 
     def _load(self, y: Expr, element: Expr) -> Expr:
         return self._request.image[self._b, self._request.source_row(y), self._source, element]
 
 
 def _sum_along(tiling: _Tiling, block: Block, column_sums: ir.Array, histograms: ir.Array) -> None:
-    x, planes, weights = tiling.geometry.x, tiling.geometry.planes, _weights(tiling.geometry.x)
-    for turn in ir.unroll(-(-planes * tiling.across // block.threads)):
-        plane, own = map(ir.let, unravel(turn * block.threads + block.thread, (planes, tiling.across)))
-        with ir.when(plane < planes):
+    x = tiling.geometry.x
+    planes = tiling.geometry.column_length
+    weights = _weights(tiling.geometry.x)
+    for iteration in ir.unroll(-(-planes * tiling.across // block.threads)):
+        component, column = map(ir.let, unravel(iteration * block.threads + block.thread, (planes, tiling.across)))
+        with ir.when(component < planes):
             totals = ir.local("totals", x.cells, "float32")
             for cell in ir.unroll(x.cells):
                 totals[cell] = 0
                 for pixel in ir.unroll(x.block):
                     with ir.when(weights[cell, pixel] > 0):
-                        value = column_sums[plane, tiling.slot(own, pixel)]
+                        value = column_sums[component, tiling.slot(column, pixel)]
                         totals[cell] = fma(weights[cell, pixel], value, totals[cell])
             for cell in ir.unroll(x.cells):
-                histograms[cell * planes + plane, own] = totals[cell]
+                histograms[cell * planes + component, column] = totals[cell]
 
 
-def _normalise(
+def _normalize(
     request: Blocks, tiling: _Tiling, block: Block, histograms: ir.Array, result: ir.Array, origin: tuple[Expr, ...]
 ) -> None:
     """Writes a strip's row of blocks, from an origin of (image, row, column)."""
-    (b, row, first), length, part = origin, request.geometry.block_length, block.lane // _BLOCKS_A_WARP
-    count, (clipping, final) = -(-length // _PARTS), request.normalisation(_QUICK)
+    b, row, first = origin
+    length = request.geometry.block_length
+    part = block.lane // _BLOCKS_PER_WARP
+    count = -(-length // _PARTS)
+    clipping, final = request.normalization(_FAST_MATH)
     values = ir.local("values", count, "float32")
 
     def sum_of_squares() -> Expr:
         total = ir.variable(cast(0, "float32"))
         for i in ir.unroll(count):
             total.value = fma(values[i], values[i], total.value)
-        for distance in (_BLOCKS_A_WARP, 2 * _BLOCKS_A_WARP):
+        for distance in (_BLOCKS_PER_WARP, 2 * _BLOCKS_PER_WARP):
             total.value += shuffle(total.value, block.lane ^ distance)
         return total.value
 
-    for run in ir.loop(block.warp, tiling.across // _BLOCKS_A_WARP, block.warps):
-        own = ir.let(run * _BLOCKS_A_WARP + block.lane % _BLOCKS_A_WARP)
+    for group in ir.loop(block.warp, tiling.across // _BLOCKS_PER_WARP, block.warps):
+        column = ir.let(group * _BLOCKS_PER_WARP + block.lane % _BLOCKS_PER_WARP)
         for i in ir.unroll(count):
             k = i * _PARTS + part
-            values[i] = select(k < length, histograms[tirx.min(k, length - 1), own], 0)
+            values[i] = select(k < length, histograms[tirx.min(k, length - 1), column], 0)
         scale = ir.let(clipping.scale(sum_of_squares()))
         for i in ir.unroll(count):
             values[i] = clipping.apply(values[i], scale)
         scale = ir.let(final.scale(sum_of_squares()))
-        with ir.when(first + own < request.columns):
+        with ir.when(first + column < request.columns):
             for i in ir.unroll(count):
                 with ir.when(i * _PARTS + part < length):
-                    result[request.index(b, row, first + own, i * _PARTS + part)] = final.apply(values[i], scale)
+                    result[request.index(b, row, first + column, i * _PARTS + part)] = final.apply(values[i], scale)
 
 
 def _unroll(outer: int, inner: int) -> Iterator[tuple[Expr, Expr]]:

@@ -1,7 +1,7 @@
-"""Every level of a pyramid in one launch.
+"""Bilinear resizing to every level of an image pyramid, in one launch.
 
-A warp fills a tile of 32 x 32 pixels, a row at a time. Each lane works out the taps of one column, which it keeps, and
-of one row, which it passes by shuffles, so the float64 arithmetic is spread over 32 pixels.
+A warp fills a tile of 32 x 32 pixels, row by row. Each lane computes the interpolation taps of one column, which it
+keeps, and of one row, which it broadcasts by shuffles, so the float64 arithmetic is amortized over 32 pixels.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from tvm_vision.ops.images.pyramid import Pyramid, Tap, unpack
 from tvm_vision.tables import Level
 
 from ..primitives.launch import WARP, Block, kernel
-from ..primitives.memory import load_unchanging
+from ..primitives.memory import load_readonly
 from ..primitives.warp import shuffle
 from ..schedule import CudaSchedule
 
@@ -40,18 +40,19 @@ class PyramidConfig:
 
 @CudaSchedule.program(Pyramid)
 def pyramid(request: Pyramid, schedule: CudaSchedule) -> te.Tensor:
-    config, levels = schedule.config(PyramidConfig), request.levels.shape[0]
-    span = config.warps * WARP
-    tiles = tirx.ceildiv(request.width, span) * tirx.ceildiv(request.height, WARP)
-    each_level = tirx.ceildiv(tiles * config.spread, tirx.max(levels, 1))
+    config = schedule.config(PyramidConfig)
+    levels = request.levels.shape[0]
+    tile_width = config.warps * WARP
+    tiles = tirx.ceildiv(request.width, tile_width) * tirx.ceildiv(request.height, WARP)
+    blocks_per_level = tirx.ceildiv(tiles * config.spread, tirx.max(levels, 1))
     with ir.Program("pyramid") as program:
         atlas = program.array("atlas", request.shape, request.dtype)
-        with kernel(request.jobs * each_level, span, config.resident) as block:
-            blocks = ir.let(each_level)
-            image, level = request.job(ir.let(block.index // blocks))
-            across = ir.let(tirx.ceildiv(level.right - level.left, span))
+        with kernel(request.tasks * blocks_per_level, tile_width, config.resident) as block:
+            blocks = ir.let(blocks_per_level)
+            image, level = request.task(ir.let(block.index // blocks))
+            across = ir.let(tirx.ceildiv(level.right - level.left, tile_width))
             for tile in ir.loop(block.index % blocks, across * tirx.ceildiv(level.bottom - level.top, WARP), blocks):
-                x = ir.let(level.left + tile % across * span + block.thread)
+                x = ir.let(level.left + tile % across * tile_width + block.thread)
                 _fill(request, config, block, atlas, level, (*image, ir.let(level.top + tile // across * WARP), x))
     return atlas.tensor
 
@@ -60,12 +61,15 @@ def _fill(
     request: Pyramid, config: PyramidConfig, block: Block, atlas: ir.Array, level: Level, origin: tuple[Expr, ...]
 ) -> None:
     """Fills this thread's column of a tile, which begins at an index of the atlas."""
-    (*image, top, x), depth, (width, channels) = origin, request.shape[-1], request.image.shape[-2:]
+    *image, top, x = origin
+    depth = request.shape[-1]
+    width, channels = request.image.shape[-2:]
     tap = request.column_tap(level, x, ir.let)
     # With the addresses of its two columns at hand, a thread needs one instruction for that of a pixel.
     left, right = (ir.let(ir.address(request.image[*image, 0, source, 0])) for source in (tap.first, tap.second))
     column = Tap(left, right, tap.weight)
-    own_row, pitch = request.row_tap(level, top + block.lane, ir.let), ir.let(cast(width * channels, "uint32"))
+    lane_row = request.row_tap(level, top + block.lane, ir.let)
+    pitch = ir.let(cast(width * channels, "uint32"))
     rows = ir.let(select(x < level.right, tirx.min(level.bottom - top, WARP), 0))
 
     def pixel_at(y: Expr, start: Expr, dtype: str) -> ir.Array:
@@ -75,7 +79,7 @@ def _fill(
         pixels = ir.local("pixels", (config.rows_in_flight, depth), "int32")
         for first in ir.loop(0, tirx.min(level.bottom - top, WARP), config.rows_in_flight):
             for i in ir.unroll(config.rows_in_flight):
-                row = Tap(*(shuffle(part, first + i) for part in own_row))
+                row = Tap(*(shuffle(part, first + i) for part in lane_row))
                 for channel, value in enumerate(request.pixel(row, column, read)):
                     pixels[i, channel] = value
             for i in ir.unroll(config.rows_in_flight):
@@ -87,6 +91,6 @@ def _fill(
         if channels == 4:
             # One load brings all the channels of an aligned BGRA pixel.
             with case(ir.let(ir.address(request.image[*image, 0, 0, 0])) % 4 == 0):
-                fill(lambda y, start, channel: unpack(load_unchanging(pixel_at(y, start, "int32")[0]), channel))
+                fill(lambda y, start, channel: unpack(load_readonly(pixel_at(y, start, "int32")[0]), channel))
         with case():
-            fill(lambda y, start, channel: load_unchanging(pixel_at(y, start, "uint8")[channel]))
+            fill(lambda y, start, channel: load_readonly(pixel_at(y, start, "uint8")[channel]))

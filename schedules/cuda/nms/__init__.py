@@ -1,1 +1,1 @@
-"""Greedy non-maximum suppression: of whole lists, and of each class."""
+"""Non-maximum suppression (NMS) on CUDA: greedy, per class and soft."""

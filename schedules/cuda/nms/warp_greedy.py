@@ -1,4 +1,4 @@
-"""The steps of greedy suppression that a warp takes, with a box in each lane."""
+"""Greedy NMS within a warp, with a box in each lane, as a fixed-point iteration on ballots."""
 
 from tvm import tirx
 
@@ -10,16 +10,18 @@ from ..primitives.launch import Block
 from ..primitives.warp import ballot
 
 
-def settle(block: Block, suppressors: Expr, is_open: ir.Variable, is_clear: Expr, kept: ir.Variable) -> None:
-    """Decides as many of a warp's open (undecided) boxes as it can, and sets the survivors' bits in `kept`.
+def decide_in_warp(
+    block: Block, suppressors: Expr, is_undecided: ir.Variable, is_clear: Expr, kept: ir.Variable
+) -> None:
+    """Decides as many of a warp's undecided boxes as it can, and sets the survivors' bits in `kept`.
 
-    `suppressors` are the earlier lanes that would suppress this one. A box `is_clear` once it has no suppressor left in
-    other warps.
+    `suppressors` is the bit mask of the earlier lanes that would suppress this one. A box `is_clear` once all its
+    suppressors in other warps have been suppressed.
     """
     survivors = ir.variable(1, "uint32")
     with ir.repeat(survivors.value != 0):
-        is_open.value = tirx.all(is_open.value, (suppressors & kept.value) == 0)
-        undecided = ballot(is_open.value)
-        survivors.value = ballot(tirx.all(is_open.value, is_clear, (suppressors & undecided) == 0))
+        is_undecided.value = tirx.all(is_undecided.value, (suppressors & kept.value) == 0)
+        undecided = ballot(is_undecided.value)
+        survivors.value = ballot(tirx.all(is_undecided.value, is_clear, (suppressors & undecided) == 0))
         kept.value |= survivors.value
-        is_open.value = tirx.all(is_open.value, tirx.Not(has_bit(survivors.value, block.lane)))
+        is_undecided.value = tirx.all(is_undecided.value, tirx.Not(has_bit(survivors.value, block.lane)))

@@ -1,4 +1,4 @@
-"""Sets of lanes or boxes, held as the bits of one word."""
+"""Bit masks over the lanes of a warp, or over 32 boxes."""
 
 from tvm import tirx
 

@@ -1,4 +1,4 @@
-"""One tile's part in a pass of a radix sort over global memory."""
+"""The scatter step of a device-wide LSD radix sort, for one tile."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ Source = Callable[[Callable[[Reader], None]], None]
 
 
 class Scatter:
-    """Ranks the items in registers, and orders them in shared memory so that neighbours are stored together.
+    """Ranks the items in registers, and reorders them in shared memory so that the global stores coalesce.
 
     The block needs a barrier before it takes another tile.
     """
@@ -23,7 +23,8 @@ class Scatter:
     def __init__(self, ranks: DigitRanks, keys: ir.Array) -> None:
         if ranks.block.threads < DIGITS:
             raise ValueError(f"a scatter needs at least {DIGITS} threads, got {ranks.block.threads}")
-        self._ranks, self._keys = ranks, keys
+        self._ranks = ranks
+        self._keys = keys
         self.tags = ranks.block.shared("tags", keys.shape[0], "int32")
         self._moves = ranks.block.shared("moves", DIGITS, "int32")
         """For each digit, what to add to a slot of the tile to get a position in the result."""
@@ -31,14 +32,16 @@ class Scatter:
     def __call__(
         self, count: Expr, shift: Expr, keys: Source, tags: Source, first: Callable[[], Expr], put: Callable[..., None]
     ) -> None:
-        """Calls `put(position, key, tag)` for each item. A tag is an int32 that moves with its key.
+        """Calls `put(position, key, tag)` for each item. A tag is the int32 value of a key-value pair.
 
         In thread d, `first()` has to give the position of the tile's first item with the digit d.
         """
-        ranks, block = self._ranks, self._ranks.block
+        ranks = self._ranks
+        block = self._ranks.block
         items = self._keys.shape[0] // block.threads
         own = ir.let(block.warp * items * WARP + block.lane)
-        own_keys, own_tags = ir.local("own_keys", items, self._keys.dtype), ir.local("own_tags", items, "int32")
+        own_keys = ir.local("own_keys", items, self._keys.dtype)
+        own_tags = ir.local("own_tags", items, "int32")
         slots = ir.local("slots", items, "int32")
 
         def load_keys(key_at: Reader) -> None:
@@ -67,7 +70,7 @@ class Scatter:
         for i in ir.unroll(items):
             self.tags[slots[i]] = own_tags[i]
         block.sync()
-        for slot in block.share(count):
+        for slot in block.strided(count):
             key = ir.let(self._keys[slot])
             put(ir.let(self._moves[digit_of(key, shift)] + slot), key, ir.let(self.tags[slot]))
 

@@ -1,4 +1,4 @@
-"""Radix select by one block: the k first items of a span, found without sorting it."""
+"""Block-wide MSD radix select: the k smallest keys of a range, found without sorting it."""
 
 from collections.abc import Callable
 
@@ -15,17 +15,20 @@ from .launch import WARP, Block
 from .warp import ballot, shuffle
 
 _BITS = 11
+"""Three digits cover a 32-bit key, and a histogram takes 8 KiB of shared memory."""
 _BINS = 1 << _BITS
 
 
 class RadixSelect:
-    """Narrows down the k-th key a digit at a time, then collects what lies before it.
+    """Determines the k-th key a digit at a time, then compacts the items that precede it.
 
-    The span is read again for each digit, so the time does not depend on how many keys share a bucket.
+    The range is read again for each digit, so the time does not depend on how many keys share a bucket.
     """
 
     def __init__(self, block: Block, scan: BlockScan, key_type: str) -> None:
-        self._block, self._scan, self._key_type = block, scan, key_type
+        self._block = block
+        self._scan = scan
+        self._key_type = key_type
         self._counts = block.shared("bins", _BINS, "int32")
         self._found = block.shared("found", 3, "int32")
 
@@ -37,8 +40,9 @@ class RadixSelect:
         start, stop = block.warp * size, ir.let(tirx.min((block.warp + 1) * size, count))
 
         def sweep(visit: Callable[[Expr, Expr, int, Expr], None]) -> list[ir.Variable]:
-            """Visits and counts the keys of the warp's run that are below the boundary (side 0) or on it (side 1)."""
-            in_flight, met = 4, [ir.variable(0), ir.variable(0)]
+            """Visits and counts the keys of the warp's part that are below the boundary (side 0) or on it (side 1)."""
+            in_flight = 4
+            seen = [ir.variable(0), ir.variable(0)]
             keys = ir.local("loaded", in_flight, self._key_type)
             for base in ir.loop(start, stop, WARP * in_flight):
                 for i in ir.unroll(in_flight):
@@ -49,11 +53,11 @@ class RadixSelect:
                         belongs = ir.let(tirx.all(index < stop, test))
                         members = ballot(belongs)
                         with ir.when(belongs):
-                            visit(keys[i], index, side, met[side].value + count_bits(members & bits_below(block.lane)))
-                        met[side].value += count_bits(members)
-            return met
+                            visit(keys[i], index, side, seen[side].value + count_bits(members & bits_below(block.lane)))
+                        seen[side].value += count_bits(members)
+            return seen
 
-        sums = [self._scan(tirx.if_then_else(block.lane == 0, met.value, 0)) for met in sweep(lambda *_: ir.do(0))]
+        sums = [self._scan(tirx.if_then_else(block.lane == 0, seen.value, 0)) for seen in sweep(lambda *_: ir.do(0))]
         firsts = shuffle(sums[0][0], 0), shuffle(sums[1][0], 0) + sums[0][1]
 
         def collect(key: Expr, index: Expr, side: int, rank: Expr) -> None:
@@ -69,11 +73,15 @@ class RadixSelect:
 
     def _boundary(self, count: Expr, k: Expr, key_at: Reader, slack: Expr = 0) -> tuple[Expr, Expr]:
         """The leading bits of the k-th key, as mask and value: all, or enough to leave `slack` later keys at most."""
-        block, counts, found = self._block, self._counts, self._found
+        block = self._block
+        counts = self._counts
+        found = self._found
         mask, boundary = ir.variable(0, self._key_type), ir.variable(0, self._key_type)
-        wanted, sharing, unknown = ir.variable(k), ir.variable(count), ir.variable(bits_of(self._key_type))
-        with ir.repeat(unknown.value > 0, wanted.value + slack < sharing.value):
-            shift = ir.let(tirx.max(unknown.value - _BITS, 0))
+        remaining = ir.variable(k)
+        in_bucket = ir.variable(count)
+        unknown_bits = ir.variable(bits_of(self._key_type))
+        with ir.repeat(unknown_bits.value > 0, remaining.value + slack < in_bucket.value):
+            shift = ir.let(tirx.max(unknown_bits.value - _BITS, 0))
 
             def digit_at(index: Expr) -> Expr:
                 key = ir.let(key_at(index))
@@ -84,12 +92,13 @@ class RadixSelect:
             sizes = [ir.let(counts[digit]) for digit in digits]
             before, _ = self._scan(sum(sizes))
             for digit, size in zip(digits, sizes, strict=True):
-                with ir.when(tirx.all(before < wanted.value, wanted.value <= before + size)):
+                with ir.when(tirx.all(before < remaining.value, remaining.value <= before + size)):
                     found[0], found[1], found[2] = digit, before, size
                 before += size
             block.sync()
             boundary.value |= cast(found[0], self._key_type) << shift
             mask.value |= cast(_BINS - 1, self._key_type) << shift
-            wanted.value -= found[1]
-            sharing.value, unknown.value = found[2], shift
+            remaining.value -= found[1]
+            in_bucket.value = found[2]
+            unknown_bits.value = shift
         return ir.let(mask.value), ir.let(boundary.value)

@@ -1,4 +1,4 @@
-"""Radix sorting by one block: ranking items by a digit, and sorting a tile in shared memory."""
+"""Block-wide LSD radix sort in shared memory: the counterpart of CUB's `BlockRadixRank` and `BlockRadixSort`."""
 
 from collections.abc import Callable
 
@@ -46,14 +46,15 @@ def digit_of(key: Expr, shift: Expr, digits: int = DIGITS) -> Expr:
 
 
 class DigitRanks:
-    """Where each of a block's items goes in a stable order by digit, when each warp has a run of consecutive items.
+    """Where each of a block's items goes in a stable order by digit, when each warp has consecutive items.
 
     After `clear`, a warp gives its items to `add` 32 at a time, which ranks them with ballots (Ashkiani et al., "GPU
     Multisplit", 2016). After `finish`, an item's position is that rank plus the `start` of its digit in its warp.
     """
 
     def __init__(self, block: Block) -> None:
-        self.block, self.scan = block, BlockScan(block)
+        self.block = block
+        self.scan = BlockScan(block)
         # The padding spreads the scan, which walks down the columns, over all banks.
         self._counts = block.shared("counts", (block.warps, DIGITS + WARP // block.warps), "int32")
 
@@ -63,26 +64,27 @@ class DigitRanks:
         sync_warp()
 
     def add(self, digit: Expr) -> Expr:
-        """How many items with this digit the warp has met before this lane's."""
+        """How many items with this digit the warp has seen before this lane's."""
         block = self.block
-        alike = ir.variable(last_key("uint32"))
+        same_digit = ir.variable(last_key("uint32"))
         for position in ir.unroll(DIGIT_BITS):
             # Shifting the bit into the sign makes this four instructions, where testing it with a mask makes six.
             signed = ir.let(cast(cast(digit, "uint32") << cast(31 - position, "uint32"), "int32"))
-            alike.value &= ~(ballot(signed < 0) ^ cast(signed >> 31, "uint32"))
+            same_digit.value &= ~(ballot(signed < 0) ^ cast(signed >> 31, "uint32"))
         earlier = ir.let(self._counts[block.warp, digit])
-        ahead = ir.let(count_bits(alike.value & bits_below(block.lane)))
+        ahead = ir.let(count_bits(same_digit.value & bits_below(block.lane)))
         sync_warp()
         with ir.when(ahead == 0):
-            self._counts[block.warp, digit] = earlier + count_bits(alike.value)
+            self._counts[block.warp, digit] = earlier + count_bits(same_digit.value)
         sync_warp()
         return earlier + ahead
 
     def finish(self) -> None:
         """Turns the counts into positions: by digit, then by warp. Barriers are included."""
-        block, share = self.block, DIGITS // WARP
+        block = self.block
+        per_thread = DIGITS // WARP
         block.sync()
-        numbers = [block.thread * share + i for i in range(share)]
+        numbers = [block.thread * per_thread + i for i in range(per_thread)]
         counters = [(number % block.warps, number // block.warps) for number in numbers]
         sizes = [ir.let(self._counts[counter]) for counter in counters]
         position, _ = self.scan(sum(sizes))
@@ -102,7 +104,9 @@ class Tile:
     """
 
     def __init__(self, block: Block, items: int, key_type: str) -> None:
-        self.block, self.items, self.size = block, items, block.threads * items
+        self.block = block
+        self.items = items
+        self.size = block.threads * items
         self.keys = block.shared("keys", self.size, key_type)
         self.order = block.shared("order", self.size, "uint16")
         self.ranks = DigitRanks(block)
@@ -117,19 +121,20 @@ class Tile:
 
     def sort(self, count: Expr) -> None:
         """Sorts the first `count` keys, on just the digits in which they differ. Barriers are included."""
-        least, greatest = self._range(count)
+        minimum, maximum = self._range(count)
         for item in ir.unroll(self.items):
             slot = item * self.block.threads + self.block.thread
             self.order[slot] = slot
         self.block.sync()
-        for shift in ir.loop(0, bit_length(greatest - least), DIGIT_BITS):
-            self._pass(count, lambda key: digit_of(key - least, shift))
+        for shift in ir.loop(0, bit_length(maximum - minimum), DIGIT_BITS):
+            self._pass(count, lambda key: digit_of(key - minimum, shift))
 
     def _range(self, count: Expr) -> list[Expr]:
-        block, combiners = self.block, (tirx.min, tirx.max)
+        block = self.block
+        combiners = (tirx.min, tirx.max)
         found = ir.variable(last_key(self.keys.dtype)), ir.variable(0, self.keys.dtype)
         block.sync()
-        for slot in block.share(count):
+        for slot in block.strided(count):
             for extreme, combine in zip(found, combiners, strict=True):
                 extreme.value = combine(extreme.value, self.keys[slot])
         for row, combine in enumerate(combiners):
@@ -140,28 +145,30 @@ class Tile:
         return [warp_reduce(self._extremes[row, block.lane % block.warps], c) for row, c in enumerate(combiners)]
 
     def _pass(self, count: Expr, digit_at: Reader) -> None:
-        block, ranks = self.block, self.ranks
+        block = self.block
+        ranks = self.ranks
         rounds = ir.let(tirx.ceildiv(count, block.threads))
         first = ir.let(block.warp * rounds * WARP + block.lane)
-        left, held = ir.let(count - first), ir.local("held", self.items, "uint32")
+        left = ir.let(count - first)
+        packed = ir.local("held", self.items, "uint32")
         ranks.clear()
         for item in ir.unroll(self.items):
             with ir.when(item < rounds):
                 index = ir.let(cast(self.order[first + item * WARP], "int32"))
                 # Slots past the count take the last digit, and so remain at the end.
                 digit = ir.let(select(item * WARP < left, digit_at(self.keys[index]), DIGITS - 1))
-                held[item] = (cast(index, "uint32") << DIGIT_BITS | digit) << RANK_BITS | ranks.add(digit)
+                packed[item] = (cast(index, "uint32") << DIGIT_BITS | digit) << RANK_BITS | ranks.add(digit)
         ranks.finish()
         for item in ir.unroll(self.items):
             with ir.when(item < rounds):
-                start = ranks.start(digit_of(held[item], RANK_BITS), block.warp)
-                self.order[start + digit_of(held[item], 0, 1 << RANK_BITS)] = held[item] >> DIGIT_BITS + RANK_BITS
+                start = ranks.start(digit_of(packed[item], RANK_BITS), block.warp)
+                self.order[start + digit_of(packed[item], 0, 1 << RANK_BITS)] = packed[item] >> DIGIT_BITS + RANK_BITS
         block.sync()
 
 
 def count_digits(block: Block, counts: ir.Array, count: Expr, digit_at: Reader) -> None:
     """Sets the shared `counts` to the histogram of `count` digits, skipping negative ones. Barriers are included."""
-    for digit in block.share(counts.shape[0]):
+    for digit in block.strided(counts.shape[0]):
         counts[digit] = 0
     block.sync()
     in_flight = 8

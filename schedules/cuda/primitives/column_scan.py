@@ -1,4 +1,4 @@
-"""Running sums down the columns of tall tables."""
+"""Exclusive prefix sums down the columns of tall tables, with a block for each 32 columns."""
 
 from collections.abc import Callable, Sequence
 
@@ -23,16 +23,20 @@ def sum_columns(
 ) -> None:
     """Calls `put(b, y, x, the sum of read(b, above, x) over the rows above y)` for each y that `band` divides.
 
-    A block has a strip of 32 columns. Each of its warps loads `bands_in_flight` bands before it waits for any.
+    A band is `band` consecutive rows. Each warp issues the loads of `bands_in_flight` bands before it uses any.
     """
-    (batch, height, width), rows = shape, bands_in_flight * band
+    batch, height, width = shape
+    rows = bands_in_flight * band
     with kernel(batch * tirx.ceildiv(width, WARP), _WARPS * WARP) as block:
         totals = block.shared("totals", (block.warps, WARP), dtype)
-        values, sums = ir.local("values", rows, dtype), ir.local("sums", bands_in_flight, dtype)
-        strips, above = ir.let(tirx.ceildiv(width, WARP)), ir.variable(0, dtype)
+        values = ir.local("values", rows, dtype)
+        sums = ir.local("sums", bands_in_flight, dtype)
+        strips = ir.let(tirx.ceildiv(width, WARP))
+        above = ir.variable(0, dtype)
         b, x = ir.let(block.index // strips), ir.let(block.index % strips * WARP + block.lane)
         for start in ir.loop(0, height, block.warps * rows):
-            top, total = ir.let(start + block.warp * rows), ir.variable(0, dtype)
+            top = ir.let(start + block.warp * rows)
+            total = ir.variable(0, dtype)
             is_inside = ir.let(tirx.all(top < height, x < width))
             with ir.when(is_inside):
                 # Rows past the last repeat it. No sum that is put includes them, so they need not be 0.

@@ -33,7 +33,7 @@ class Block:
         self._buffers.append(buffer)
         return ir.Array(buffer, shape)
 
-    def lay_out_shared(self) -> None:
+    def allocate_shared(self) -> None:
         """Allocates the shared arrays as parts of one piece of memory.
 
         Given separate pieces, TVM would let them overlap, relying on barriers that it never inserted.
@@ -55,17 +55,18 @@ class Block:
         """A barrier that also tells whether the condition holds for some thread."""
         return ir.let(tirx.call_extern("int32", "__syncthreads_or", cast(condition, "int32"))) != 0
 
-    def share(self, start: Expr, stop: Expr = None) -> Iterator[Expr]:
-        """A loop over this thread's share of a range. Neighbouring threads get neighbouring numbers."""
+    def strided(self, start: Expr, stop: Expr = None) -> Iterator[Expr]:
+        """A block-stride loop: consecutive threads take consecutive indices, so their accesses coalesce."""
         start, stop = (0, start) if stop is None else (start, stop)
         return ir.loop(start + self.thread, stop, self.threads)
 
 
 @contextmanager
 def kernel(blocks: Expr, threads: int, resident: int = 1) -> Iterator[Block]:
-    """Launches the body, unless there are no blocks.
+    """Launches the body, unless the grid is empty.
 
-    A thread's registers are limited, so that `resident` blocks fit one multiprocessor at the same time.
+    `resident` is the second argument of `__launch_bounds__`: registers are limited so that this many blocks fit one
+    multiprocessor.
     """
     blocks = cast(blocks, "int32")
     index, thread = te.thread_axis("blockIdx.x"), te.thread_axis("threadIdx.x")
@@ -79,10 +80,10 @@ def kernel(blocks: Expr, threads: int, resident: int = 1) -> Iterator[Block]:
         T.attr(index, "thread_extent", grid),
         T.attr(thread, "thread_extent", threads),
         T.attr(tirx.const(0), "tirx.launch_bounds_min_blocks_per_sm", resident),
-        # Unrolling is left to NVRTC, which keeps TVM's passes quick and the source short.
+        # Unrolling is left to NVRTC, which keeps TVM's passes fast and the source short.
         T.attr(tirx.const(0), "pragma_unroll_explicit", 0),
     ):
-        block.lay_out_shared()
+        block.allocate_shared()
         ir.include(body.get())
 
 

@@ -1,4 +1,4 @@
-"""What the lanes of a warp do together. Every lane has to reach each of these calls."""
+"""Warp-level primitives. Every lane has to reach each of these calls."""
 
 from collections.abc import Callable
 
@@ -26,28 +26,28 @@ def shuffle(value: Expr, lane: Expr) -> Expr:
     return _shuffle("__shfl_sync", value, lane)
 
 
-def exchange(value: Expr, distance: int) -> Expr:
-    """The value of the lane whose number differs from this one's in the bits of `distance`."""
+def shuffle_xor(value: Expr, distance: int) -> Expr:
+    """A butterfly shuffle: the value of lane `lane ^ distance`."""
     return _shuffle("__shfl_xor_sync", value, distance)
 
 
 def warp_scan(block: Block, value: Expr, lanes: int = WARP) -> Expr:
-    """The sum up to and including this lane, for the first `lanes` lanes."""
+    """An inclusive Kogge-Stone prefix sum over the first `lanes` lanes."""
     for step in range((lanes - 1).bit_length()):
         value = ir.let(value + select(block.lane >= 1 << step, _shuffle("__shfl_up_sync", value, 1 << step), 0))
     return value
 
 
 def warp_reduce(value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """All lanes' values combined, in every lane."""
+    """A butterfly all-reduce."""
     value = ir.let(value)
     for distance in (16, 8, 4, 2, 1):
-        value = ir.let(combine(value, exchange(value, distance)))
+        value = ir.let(combine(value, shuffle_xor(value, distance)))
     return value
 
 
 def warp_min(value: Expr, arch: str) -> Expr:
-    """The least of all lanes' integers, in every lane. From sm_80 on, one instruction does it for 32 bits."""
+    """The minimum of all lanes' integers, in every lane. From sm_80 on, one instruction does it for 32 bits."""
     if bits_of(dtype_of(value)) > 32 or arch.endswith("_75"):
         return warp_reduce(value, tirx.min)
     return ir.let(tirx.call_extern(dtype_of(value), "__reduce_min_sync", _ALL_LANES, as_expr(value)))

@@ -1,7 +1,7 @@
-"""Pasting masks, in one launch and with no scratch memory.
+"""Mask pasting by direct bilinear interpolation, in one launch and with no scratch memory.
 
-Nearly all of the result is zeros, so a block clears a band of one mask's rows at the speed of a fill. Where the band
-meets the box, each thread then walks down a column and writes over the zeros, which are still in the cache.
+Nearly all of the result is zeros, so a block clears a band of one mask's rows at the speed of a memset. Where the band
+meets the box, each thread then goes down a column and overwrites the zeros, which are still in the cache.
 """
 
 from typing import ClassVar
@@ -29,22 +29,21 @@ class PasteConfig:
 
 @CudaSchedule.program(PasteMasks)
 def paste_masks(request: PasteMasks, schedule: CudaSchedule) -> te.Tensor:
-    config, (count, height, width) = schedule.config(PasteConfig), request.shape
+    config = schedule.config(PasteConfig)
+    count, height, width = request.shape
     with ir.Program("paste_masks") as program:
-        pasted, bands = (
-            program.array("pasted", request.shape, request.dtype),
-            ir.host_let(tirx.ceildiv(height, config.band)),
-        )
+        pasted = program.array("pasted", request.shape, request.dtype)
+        bands = ir.host_let(tirx.ceildiv(height, config.band))
         with kernel(count * bands, config.threads, resident=1024 // config.threads) as block:
             k, top = ir.let(block.index // bands), ir.let(block.index % bands * config.band)
             bottom = ir.let(tirx.min(top + config.band, height))
             clear(block, pasted[k, top, 0], ir.let((bottom - top) * width))
             columns, rows = request.axes(k)
-            own = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))
-            with ir.when(own.size > 0):
+            box_rows = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))
+            with ir.when(box_rows.size > 0):
                 block.sync()  # Other threads have cleared these pixels.
-                for x in block.share(*columns.pixels):
+                for x in block.strided(*columns.pixels):
                     column = columns.tap(x)
-                    for y in ir.loop(*own):
+                    for y in ir.loop(*box_rows):
                         pasted[k, y, x] = request.pixel(k, rows.tap(y), column)
     return pasted.tensor

@@ -1,4 +1,4 @@
-"""The softmax in one launch, with a warp for each row."""
+"""A three-pass softmax (maximum, sum, normalize) in one launch, with a warp for each row."""
 
 from tvm import tirx
 

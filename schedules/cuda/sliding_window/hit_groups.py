@@ -1,7 +1,8 @@
-"""Grouping hits in five launches, whose sizes do not depend on how many hits there are.
+"""Grouping hits by parallel union-find, in five launches whose sizes do not depend on the number of hits.
 
-A warp counts each line's hits, a block for each image places the lines, and a warp lists each line. Then a warp joins
-each hit with its neighbours, a lane to a few lines, and a block for each image turns the sets into boxes.
+The first three are a stream compaction: a warp counts each row's hits, a block for each image scans the counts, and a
+warp lists each row. Then a warp joins each hit with its neighbors, with a few rows for each lane, and a block for each
+image turns the sets into boxes.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from tvm import tirx
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Results
 from tvm_vision.language.expr import Expr, cast
-from tvm_vision.language.teams import Team, Update
+from tvm_vision.language.thread_group import AtomicOperation, ThreadGroup
 from tvm_vision.ops.sliding_window.hit_groups import GroupHits, GroupList, HitList
 
 from ..primitives.block_scan import BlockScan
@@ -23,32 +24,37 @@ from ..schedule import CudaSchedule
 
 _WARPS = 4
 _JOINING_BLOCKS = 4
-"""On each multiprocessor."""
+"""The blocks of the join kernel on each multiprocessor."""
 _IMAGE_THREADS = 1024
 
 
-class _Warp(Team):
+class _Warp(ThreadGroup):
     def __init__(self, block: Block) -> None:
-        self._block, self.size, self.member = block, WARP, block.lane
+        self._block = block
+        self.size = WARP
+        self.rank = block.lane
 
     def sync(self) -> None:
         sync_warp()
 
     def scan(self, value: Expr) -> tuple[Expr, Expr]:
         value = ir.let(value)
-        through = warp_scan(self._block, value)
-        return ir.let(through - value), shuffle(through, WARP - 1)
+        inclusive = warp_scan(self._block, value)
+        return ir.let(inclusive - value), shuffle(inclusive, WARP - 1)
 
-    def update(self, how: Update, array: ir.Array, index: Any, value: Expr) -> Expr:
-        return atomic(how, array[index], value)
+    def atomic(self, operation: AtomicOperation, array: ir.Array, index: Any, value: Expr) -> Expr:
+        return atomic(operation, array[index], value)
 
-    def replace(self, array: ir.Array, index: Any, expected: Expr, value: Expr) -> Expr:
+    def compare_and_swap(self, array: ir.Array, index: Any, expected: Expr, value: Expr) -> Expr:
         return ir.let(tirx.call_extern(array.dtype, "atomicCAS", tirx.address_of(array[index]), expected, value))
 
 
 class _Block(_Warp):
     def __init__(self, block: Block) -> None:
-        self._block, self._scan, self.size, self.member = block, BlockScan(block), block.threads, block.thread
+        self._block = block
+        self._scan = BlockScan(block)
+        self.size = block.threads
+        self.rank = block.thread
 
     def sync(self) -> None:
         self._block.sync()
@@ -59,19 +65,21 @@ class _Block(_Warp):
 
 @CudaSchedule.program(GroupHits)
 def group_hits(request: GroupHits, schedule: CudaSchedule) -> Results:
-    batch, most_blocks = cast(request.batch, "int32"), _JOINING_BLOCKS * schedule.device.multiprocessors
+    batch = cast(request.batch, "int32")
+    max_blocks = _JOINING_BLOCKS * schedule.device.multiprocessors
     with ir.Program("group_hits") as program:
         hits = HitList(program, request)
         groups = GroupList(program, hits)
-        for team, b, line in _each_line(request):
-            hits.count_line(team, b, line)
+        for threads, b, row in _each_row(request):
+            hits.count_row(threads, b, row)
         with kernel(batch, _IMAGE_THREADS) as block:
-            hits.place_lines(_Block(block), block.index)
-        for team, b, line in _each_line(request):
-            hits.list_line(team, b, line)
-        blocks = ir.host_let(tirx.min(tirx.ceildiv(request.max_hits, _WARPS), most_blocks))
+            hits.scan_rows(_Block(block), block.index)
+        for threads, b, row in _each_row(request):
+            hits.list_row(threads, b, row)
+        blocks = ir.host_let(tirx.min(tirx.ceildiv(request.max_hits, _WARPS), max_blocks))
         with kernel(batch * blocks, _WARPS * WARP) as block:
-            b, first = ir.let(block.index // blocks), block.index % blocks * _WARPS + block.warp
+            b = ir.let(block.index // blocks)
+            first = block.index % blocks * _WARPS + block.warp
             for hit in ir.loop(first, hits.to_join(b), blocks * _WARPS):
                 hits.join(_Warp(block), b, hit)
         with kernel(batch, _IMAGE_THREADS) as block:
@@ -79,10 +87,10 @@ def group_hits(request: GroupHits, schedule: CudaSchedule) -> Results:
     return groups.results
 
 
-def _each_line(request: GroupHits) -> Iterator[tuple[Team, Expr, Expr]]:
-    """A kernel with a warp for each line of each image."""
-    lines = request.grids.lines
-    with kernel(tirx.ceildiv(request.batch * lines, _WARPS), _WARPS * WARP) as block:
-        job = ir.let(block.index * _WARPS + block.warp)
-        with ir.when(job < request.batch * lines):
-            yield _Warp(block), ir.let(job // lines), ir.let(job % lines)
+def _each_row(request: GroupHits) -> Iterator[tuple[ThreadGroup, Expr, Expr]]:
+    """A kernel with a warp for each row of windows of each image."""
+    total_rows = request.grids.total_rows
+    with kernel(tirx.ceildiv(request.batch * total_rows, _WARPS), _WARPS * WARP) as block:
+        task = ir.let(block.index * _WARPS + block.warp)
+        with ir.when(task < request.batch * total_rows):
+            yield _Warp(block), ir.let(task // total_rows), ir.let(task % total_rows)

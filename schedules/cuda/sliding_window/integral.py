@@ -1,8 +1,8 @@
-"""Integral images. The host picks a method from the sizes:
+"""Integral images on CUDA, as a column scan followed by a row scan. The host picks a method from the sizes:
 
-- Small images, or very many: a warp to an image, in one launch.
-- Others: one launch finds the sum of each column above each band of rows, and a second gives each band a block.
-- Tilted sums: one launch runs down the diagonals, and a second down the columns.
+- Small images, or very many: one launch, with a warp for each image.
+- Others: one launch sums each column above each band of rows, and a second finishes each band with a block.
+- Tilted sums: one launch scans the diagonals, and a second the columns.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from tvm_vision.ops.sliding_window.integral import Integral, TiltedIntegral
 
 from ..primitives.column_scan import sum_columns
 from ..primitives.launch import WARP, Block, each, kernel
-from ..primitives.memory import stream_out
+from ..primitives.memory import store_streaming
 from ..primitives.warp import shuffle, sync_warp, warp_scan
 from ..schedule import CudaSchedule
 
@@ -32,7 +32,9 @@ class IntegralConfig:
     """How many columns each lane of a band's block takes. It is best a multiple of `band`."""
     bands_in_flight: int = 12
     small_side: int = 64
+    """A heuristic: images of up to this size take a warp each, as in the benchmark's row of 10000x24x24."""
     many_images: int = 2048
+    """A heuristic: this many images fill the GPU with a warp each, whatever their size."""
     small_rows: int = 8
     """Rows that a warp loads before it sums any. It divides 32."""
     small_warps: int = 4
@@ -49,7 +51,8 @@ class IntegralConfig:
 
 @CudaSchedule.program(Integral)
 def integral(request: Integral, schedule: CudaSchedule) -> te.Tensor:
-    config, (batch, height, width) = schedule.config(IntegralConfig), request.terms.shape
+    config = schedule.config(IntegralConfig)
+    batch, height, width = request.terms.shape
     is_small = tirx.any(
         tirx.max(height, width) <= config.small_side, batch >= config.many_images, tirx.min(height, width) == 0
     )
@@ -65,7 +68,7 @@ def integral(request: Integral, schedule: CudaSchedule) -> te.Tensor:
 
 
 def _load(request: Integral, count: int, read: Callable[[Expr], Expr]) -> ir.Array:
-    """Issues all the loads before any is waited for."""
+    """Issues all the loads before any is used."""
     values = ir.local("values", count, dtype_of(request.terms))
     for i in ir.unroll(count):
         values[i] = read(i)
@@ -79,17 +82,21 @@ def _term(request: Integral, b: Expr, y: Expr, x: Expr) -> Expr:
 
 
 def _by_warps(request: Integral, table: ir.Array, config: IntegralConfig) -> None:
-    """A warp to an image, in tiles of 32 x 32. A lane sums a column, then a row, and then stores a column."""
-    (batch, height, width), rows, warps = request.terms.shape, config.small_rows, config.small_warps
+    """A warp for each image, in tiles of 32 x 32. A lane scans a column, then a row, and then stores a column."""
+    batch, height, width = request.terms.shape
+    rows = config.small_rows
+    warps = config.small_warps
     with kernel(tirx.ceildiv(batch, warps), warps * WARP, resident=_RESIDENT_WARPS // warps) as block:
         tile = block.shared("tile", (warps, WARP, WARP + 1), dtype_of(request.terms))
         b = ir.let(block.index * warps + block.warp)
         for left in ir.loop(0, select(b < batch, width + 1, 0), WARP):
-            x, column = ir.let(left + block.lane), ir.variable(request.zero)
+            x = ir.let(left + block.lane)
+            column = ir.variable(request.zero)
             with ir.when(x <= width):
                 table[b, 0, x] = 0
             for top in ir.loop(0, height, WARP):
-                count, total = ir.let(tirx.min(height - top, WARP)), ir.variable(request.zero)
+                count = ir.let(tirx.min(height - top, WARP))
+                total = ir.variable(request.zero)
                 for first in ir.loop(0, count, rows):
                     values = _load(request, rows, lambda i: _term(request, b, top + first + i, x - 1))
                     for i in ir.unroll(rows):
@@ -115,23 +122,28 @@ def _sum_columns(request: Integral, table: ir.Array, config: IntegralConfig) -> 
     def put(b: Expr, top: Expr, x: Expr, total: Expr) -> None:
         table[b, top + 1, x + 1] = total
 
-    terms, sizes = request.terms, {"band": config.band, "bands_in_flight": config.bands_in_flight}
+    terms = request.terms
+    sizes = {"band": config.band, "bands_in_flight": config.bands_in_flight}
     sum_columns(terms.shape, dtype_of(terms), terms, put, **sizes)
 
 
 def _by_bands(request: Integral, table: ir.Array, rows: int, columns: int) -> None:
-    """A thread sums down its columns, and then a warp along its row, where each lane has `columns` in a run."""
-    (batch, height, width), dtype, span = request.terms.shape, dtype_of(request.terms), columns * WARP
+    """A thread scans down its columns, and then a warp scans a row, with `columns` consecutive values in each lane."""
+    batch, height, width = request.terms.shape
+    dtype = dtype_of(request.terms)
+    tile_width = columns * WARP
     with kernel(batch * tirx.ceildiv(height, rows), rows * WARP) as block:
-        each_thread = -(-span // block.threads)
-        tile = block.shared("tile", (rows, _padded(each_thread * block.threads)), dtype)
+        per_thread = -(-tile_width // block.threads)
+        tile = block.shared("tile", (rows, _padded(per_thread * block.threads)), dtype)
         bands = ir.let(tirx.ceildiv(height, rows))
         b, band = ir.let(block.index // bands), ir.let(block.index % bands)
-        top, carry = ir.let(band * rows), ir.variable(request.zero)
-        loaded, y = ir.local("loaded", (each_thread, rows + 1), dtype), ir.let(top + block.warp + 1)
+        top = ir.let(band * rows)
+        carry = ir.variable(request.zero)
+        loaded = ir.local("loaded", (per_thread, rows + 1), dtype)
+        y = ir.let(top + block.warp + 1)
 
         def fetch(left: Expr) -> None:
-            for k in ir.unroll(each_thread):
+            for k in ir.unroll(per_thread):
                 x = ir.let(tirx.min(left + k * block.threads + block.thread, width - 1))
                 loaded[k, 0] = table[b, top + 1, x + 1]
                 for i in ir.unroll(rows):
@@ -139,26 +151,27 @@ def _by_bands(request: Integral, table: ir.Array, rows: int, columns: int) -> No
 
         fetch(0)
         with ir.when(band == 0):
-            for x in block.share(width + 1):
+            for x in block.strided(width + 1):
                 table[b, 0, x] = 0
         with ir.when(block.lane == 0, y <= height):
             table[b, y, 0] = 0
-        for left in ir.loop(0, width, span):
-            for k in ir.unroll(each_thread):
+        for left in ir.loop(0, width, tile_width):
+            for k in ir.unroll(per_thread):
                 for i in ir.unroll(rows):
                     loaded[k, 0] += loaded[k, i + 1]
                     tile[i, (k * block.warps + block.warp) * (WARP + 1) + block.lane] = loaded[k, 0]
             block.sync()
-            with ir.when(left + span < width):
-                fetch(left + span)
-            own, total = ir.let(block.lane * columns), ir.variable(request.zero)
+            with ir.when(left + tile_width < width):
+                fetch(left + tile_width)
+            own = ir.let(block.lane * columns)
+            total = ir.variable(request.zero)
             sums = ir.local("sums", columns, dtype)
             for i in ir.unroll(columns):
                 total.value += tile[block.warp, _padded(own + i)]
                 sums[i] = total.value
-            through = warp_scan(block, total.value)
-            before = ir.let(carry.value + select(block.lane > 0, shuffle(through, block.lane + WARP - 1), 0))
-            carry.value += shuffle(through, WARP - 1)
+            inclusive = warp_scan(block, total.value)
+            before = ir.let(carry.value + select(block.lane > 0, shuffle(inclusive, block.lane + WARP - 1), 0))
+            carry.value += shuffle(inclusive, WARP - 1)
             for i in ir.unroll(columns):
                 tile[block.warp, _padded(own + i)] = before + sums[i]
             sync_warp()
@@ -167,7 +180,7 @@ def _by_bands(request: Integral, table: ir.Array, rows: int, columns: int) -> No
 
 
 def _padded(column: Expr) -> Expr:
-    """A gap after every 32 spreads the lanes' runs over the banks."""
+    """One word of padding after every 32 avoids bank conflicts."""
     return column + column // WARP
 
 
@@ -175,24 +188,27 @@ def _store_row(
     block: Block, table: ir.Array, start: tuple[Expr, ...], read: Callable[[Expr], Expr], count: int
 ) -> None:
     """Stores up to `count` values from each lane. The lanes are shifted so that each store is within a cache line."""
-    (b, y, x), (_, rows, columns) = start, table.shape
+    b, y, x = start
+    _, rows, columns = table.shape
     remaining = ir.let(select(y < rows, tirx.min(columns - x, count * WARP), 0))
     own = ir.let(block.lane - ((b * rows + y) * columns + x) % WARP)
     for i in ir.unroll(count + 1):
         with ir.when(tirx.all(own + i * WARP >= 0, own + i * WARP < remaining)):
-            stream_out(table[b, y, x + own + i * WARP], read(own + i * WARP))
+            store_streaming(table[b, y, x + own + i * WARP], read(own + i * WARP))
 
 
 @CudaSchedule.program(TiltedIntegral)
 def tilted_integral(request: TiltedIntegral, schedule: CudaSchedule) -> te.Tensor:
     """A thread follows a diagonal, and on leaving the table at one side starts another at the other side."""
-    rows, dtype = schedule.config(IntegralConfig).tilted_rows, dtype_of(request.terms)
-    (batch, height, _), columns = request.terms.shape, request.shape[2]
+    rows = schedule.config(IntegralConfig).tilted_rows
+    dtype = dtype_of(request.terms)
+    batch, height, _ = request.terms.shape
+    columns = request.shape[2]
     with ir.Program("tilted_integral") as program:
         table = program.array("table", request.shape, request.dtype)
         from_right = program.array("from_right", (batch, height, columns), dtype)
-        for job in each(batch * columns, WARP):
-            b, start = ir.let(job // columns), ir.let(job % columns)
+        for task in each(batch * columns, WARP):
+            b, start = ir.let(task // columns), ir.let(task % columns)
             left_sum, right_sum = ir.variable(request.zero), ir.variable(request.zero)
             for top in ir.loop(0, height, rows):
                 xs = ir.local("xs", rows, "int32")
@@ -207,8 +223,9 @@ def tilted_integral(request: TiltedIntegral, schedule: CudaSchedule) -> te.Tenso
                         table[b, top + i + 1, xs[i]] = left_sum.value
                         from_right[b, top + i, columns - 1 - xs[i]] = right_sum.value
                     right_sum.value += rights[i]
-        for job in each(batch * columns, WARP):
-            b, x, total = ir.let(job // columns), ir.let(job % columns), ir.variable(request.zero)
+        for task in each(batch * columns, WARP):
+            b, x = ir.let(task // columns), ir.let(task % columns)
+            total = ir.variable(request.zero)
             table[b, 0, x] = 0
             for top in ir.loop(0, height, rows):
 

@@ -1,1 +1,1 @@
-"""Segmented sort and top-k. `dispatch` picks among the methods."""
+"""Segmented sort and top-k. `dispatch` picks the algorithm."""

@@ -1,4 +1,4 @@
-"""The tunable numbers of the sorting kernels."""
+"""The tunable parameters of the sorting kernels."""
 
 from typing import ClassVar
 
@@ -14,24 +14,24 @@ class SortConfig:
     tiles: tuple[TileShape, ...] = (*_SMALL_TILES, TileShape(512, 16), TileShape(1024, 16))
     """The tiles for rows that fit a block, smallest first."""
     span_tile: TileShape = TileShape(1024, 8)
-    """The tile of a block that sorts one span of a longer row."""
+    """The tile of a block that sorts one chunk of a longer row."""
     blocks: int = 132
-    """How many blocks the spans of all rows are spread over, before `Device.scaled`."""
+    """How many blocks the chunks of all rows are spread over, before `Device.scaled`."""
     pass_tile: TileShape = TileShape(512, 16)
     """The tile of a block in a radix pass."""
     counted_items: int = 65536
-    """Up to this many items, in at most 16 rows, are put into runs of `counted_run` by counting."""
+    """A heuristic: up to this many items, in at most 16 rows, are rank-sorted into runs of `counted_run`."""
     counted_run: int = 1024
     count_threads: int = 512
     merged_items: int = 262144
-    """Up to this many items are put into runs of `sorted_run` by radix sort."""
+    """A heuristic: up to this many items are radix-sorted into runs of `sorted_run`, and then merged."""
     sorted_run: int = 4096
     merge_threads: int = 256
     merge_ways: int = 4
 
     @property
     def longest_counted_run(self) -> int:
-        """A row up to this long is one run, because a merge would cost more than the further counting."""
+        """A row up to this long is one run, because a merge would cost more than the extra comparisons."""
         return max(self.counted_run, 2048)
 
     search_space: ClassVar = {

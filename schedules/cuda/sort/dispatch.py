@@ -1,11 +1,14 @@
-"""Sorting rows of any length. The host picks a method from the sizes:
+"""Segmented sort and top-k of rows of any length. The host picks an algorithm from the sizes:
 
-- The first few items of a short row: a warp picks them one by one.
-- Those of other rows: only the items within a bound are ranked, in one launch, or in three for long rows.
-- A few rows of moderate length, or the first thousands of long rows: sorted runs, which are then merged.
-- Very short rows: a thread for each item counts the items before it.
-- Rows that fit a block: one launch, sorting in shared memory.
-- Longer rows: radix passes.
+- A very small k in short rows: repeated warp-wide argmin (`warp_topk.py`).
+- Other top-k: threshold filtering, in one launch (`block_topk.py`) or in three for long rows (`long_topk.py`).
+- A few rows of moderate length, or a k in the thousands: sorted runs and a k-way merge (`merge_sort.py`).
+- Very short rows: a rank sort, with a thread for each item.
+- Rows that fit a block's shared memory: a block-wide radix sort, in one launch.
+- Longer rows: a device-wide LSD radix sort (`radix_sort.py`).
+
+The limits of the block-wide sort follow from shared memory. The other cutoffs are heuristics, which `scripts/sweep.py`
+checks against PyTorch on rows of 16 to 3,000,000 items.
 """
 
 import attrs
@@ -28,10 +31,16 @@ from .radix_sort import radix_sort
 from .segments import Segments
 from .warp_topk import warp_topk
 
-_SHORT = 48
-_COUNTED_ROWS = 16
-_MERGED_RUNS = 32
-_WARP_LENGTH, _WARP_WANTED = 1024, 5
+_MAX_RANK_SORT_LENGTH = 48
+"""Up to this length, a thread's loop over its row costs less than the 256-bin passes of a radix sort."""
+_MAX_RANK_SORT_ROWS = 16
+"""With a block for each, this many rows would leave most of a GPU idle, so they are rank-sorted by many blocks."""
+_MAX_MERGED_RUNS = 32
+"""The merge searches every other run for each item, so its work grows with the square of this."""
+_MAX_WARP_LENGTH = 1024
+"""Longer rows have an item for every thread of `block_topk`."""
+_MAX_WARP_K = 5
+"""`warp_topk` takes k passes over a row, so its time grows with k where that of a sort does not."""
 
 
 @CudaSchedule.program(Sort)
@@ -64,54 +73,63 @@ def sort(request: Sort, schedule: CudaSchedule) -> list[te.Tensor]:
 def sort_rows(program: ir.Program, rows: Segments, schedule: CudaSchedule, single_row: bool = False) -> None:
     """Adds a sort to a program. Where there is always one row, `single_row` leaves out the kernels for many."""
     config = _fitted(schedule.config(SortConfig), rows.key_type, schedule.device)
-    tiles, evaluated = () if single_row else config.tiles, rows.evaluated()
-    count, length, items = evaluated.count, evaluated.length, product(evaluated.count, evaluated.length)
-    is_counted = ir.host_let(tirx.all(count <= _COUNTED_ROWS, items <= config.counted_items))
+    tiles = () if single_row else config.tiles
+    evaluated = rows.evaluated()
+    count = evaluated.count
+    length = evaluated.length
+    items = product(evaluated.count, evaluated.length)
+    is_rank_sorted = ir.host_let(tirx.all(count <= _MAX_RANK_SORT_ROWS, items <= config.counted_items))
     is_long = length > config.sorted_run
-    is_sorted = ir.host_let(tirx.all(is_long, length <= _MERGED_RUNS * config.sorted_run, items <= config.merged_items))
-    span = cast(config.sorted_run, "int32")
+    is_radix_sorted = ir.host_let(
+        tirx.all(is_long, length <= _MAX_MERGED_RUNS * config.sorted_run, items <= config.merged_items)
+    )
+    chunk = cast(config.sorted_run, "int32")
     if evaluated.top_k is not None:
-        # Each span is several times longer than its run, so that a block writes much less than it reads.
-        most_spans = length // tirx.max(evaluated.top_k, 512) // 8
-        spans = ir.host_let(tirx.min(most_spans, config.blocks // tirx.max(count, 1)))
-        span = select(is_sorted, span, tirx.ceildiv(length, tirx.max(spans, 1)))
-        is_sorted = tirx.any(is_sorted, _is_sparse(evaluated, config))
+        # Each chunk is several times longer than its run, so that a block writes much less than it reads.
+        max_chunks = length // tirx.max(evaluated.top_k, 512) // 8
+        chunks = ir.host_let(tirx.min(max_chunks, config.blocks // tirx.max(count, 1)))
+        chunk = select(is_radix_sorted, chunk, tirx.ceildiv(length, tirx.max(chunks, 1)))
+        is_radix_sorted = tirx.any(is_radix_sorted, _selects_first(evaluated, config))
 
-    with ir.when(count > 0, evaluated.wanted > 0), ir.cases() as case:
+    with ir.when(count > 0, evaluated.k > 0), ir.cases() as case:
         if rows.top_k is not None:
             with case(ir.host_let(fits_block_topk(evaluated, schedule.device))):
                 block_topk(evaluated)
-        with case(ir.host_let(tirx.any(is_counted, is_sorted))):
+        with case(ir.host_let(tirx.any(is_rank_sorted, is_radix_sorted))):
             may_merge = tirx.all(
                 rows.length > min(config.longest_counted_run, config.sorted_run),
                 tirx.Not(fits_block_topk(rows, schedule.device)),
             )
-            counted = select(length <= config.longest_counted_run, config.longest_counted_run, config.counted_run)
-            runs = MergeSort(program, rows, config, select(is_counted, counted, span), may_merge)
-            with ir.when(is_counted):
-                runs.make_by_counting()
-            with ir.when(tirx.Not(is_counted)):
-                runs.make_by_sorting()
+            rank_sorted_run = select(
+                length <= config.longest_counted_run, config.longest_counted_run, config.counted_run
+            )
+            runs = MergeSort(program, rows, config, select(is_rank_sorted, rank_sorted_run, chunk), may_merge)
+            with ir.when(is_rank_sorted):
+                runs.rank_sort_runs()
+            with ir.when(tirx.Not(is_rank_sorted)):
+                runs.radix_sort_runs()
             runs.merge()
         if not single_row:
-            with case(length <= _SHORT):
-                _rank_short(evaluated)
+            with case(length <= _MAX_RANK_SORT_LENGTH):
+                _rank_sort(evaluated)
         for tile in tiles:
             with case(length <= tile.size):
                 _sort_in_block(evaluated, tile)
         with case():
-            may_be_used = tirx.all(rows.length > (tiles[-1].size if tiles else 0), tirx.Not(_is_sparse(rows, config)))
+            may_be_used = tirx.all(
+                rows.length > (tiles[-1].size if tiles else 0), tirx.Not(_selects_first(rows, config))
+            )
             radix_sort(program, rows, config.pass_tile, may_be_used)
 
 
 def _suits_a_warp(rows: Segments) -> Expr:
-    """Each wanted item costs `warp_topk` a pass. Counting ranks few rows in about two, and very short rows in less."""
-    most = select(rows.count <= _COUNTED_ROWS, 1, select(rows.length <= _SHORT, 0, _WARP_WANTED))
-    return tirx.all(rows.length <= _WARP_LENGTH, rows.wanted <= most)
+    """`warp_topk` takes k passes. A rank sort costs about two for few rows, and less for very short rows."""
+    max_k = select(rows.count <= _MAX_RANK_SORT_ROWS, 1, select(rows.length <= _MAX_RANK_SORT_LENGTH, 0, _MAX_WARP_K))
+    return tirx.all(rows.length <= _MAX_WARP_LENGTH, rows.k <= max_k)
 
 
-def _is_sparse(rows: Segments, config: SortConfig) -> Expr:
-    """Whether it pays to select the wanted items before sorting them."""
+def _selects_first(rows: Segments, config: SortConfig) -> Expr:
+    """Whether k is small enough that selecting the top k before sorting them is faster."""
     if rows.top_k is None:
         return tirx.const(False)
     return tirx.all(rows.length > config.sorted_run, rows.top_k <= tirx.min(config.span_tile.size, rows.length // 2))
@@ -119,24 +137,27 @@ def _is_sparse(rows: Segments, config: SortConfig) -> Expr:
 
 def _fitted(config: SortConfig, key_type: str, device: Device) -> SortConfig:
     """The settings for one GPU, with tiles that fit its shared memory and keep a thread for each digit."""
-    room, config = device.shared_bytes, attrs.evolve(config, blocks=device.scaled(config.blocks))
+    capacity = device.shared_bytes
+    config = attrs.evolve(config, blocks=device.scaled(config.blocks))
 
     def halved(tile: TileShape) -> TileShape:
-        while tile.shared_bytes(key_type, tagged=True) + 8192 > room:
-            threads, items = tile.threads, tile.items
+        while tile.shared_bytes(key_type, tagged=True) + 8192 > capacity:
+            threads = tile.threads
+            items = tile.items
             tile = TileShape(threads // 2, items) if threads > DIGITS else TileShape(threads, items // 2)
         return tile
 
-    span_tile, pass_tile = halved(config.span_tile), halved(config.pass_tile)
-    tiles = tuple(tile for tile in config.tiles if tile.shared_bytes(key_type) <= room)
+    span_tile = halved(config.span_tile)
+    pass_tile = halved(config.pass_tile)
+    tiles = tuple(tile for tile in config.tiles if tile.shared_bytes(key_type) <= capacity)
     sorted_run = min(config.sorted_run, span_tile.size)
     return attrs.evolve(config, tiles=tiles, span_tile=span_tile, pass_tile=pass_tile, sorted_run=sorted_run)
 
 
-def _rank_short(rows: Segments) -> None:
+def _rank_sort(rows: Segments) -> None:
     for item in each(rows.count * rows.length):
         row, index = item // rows.length, item % rows.length
-        rows.emit_if_wanted(row, count_before(lambda i: rows.key(row, i), rows.length, index), index)
+        rows.emit_if_in_top_k(row, count_before(lambda i: rows.key(row, i), rows.length, index), index)
 
 
 def _sort_in_block(rows: Segments, shape: TileShape) -> None:
@@ -144,5 +165,5 @@ def _sort_in_block(rows: Segments, shape: TileShape) -> None:
         tile = Tile(block, shape.items, rows.key_type)
         tile.fill(tile.keys, rows.length, lambda index: rows.key(block.index, index))
         tile.sort(rows.length)
-        for rank in block.share(rows.wanted):
+        for rank in block.strided(rows.k):
             rows.emit(block.index, rank, ir.let(cast(tile.order[rank], "int32")))

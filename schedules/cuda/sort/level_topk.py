@@ -1,7 +1,7 @@
-"""The best scores of each level, in two launches of a radix select. Nothing is sorted.
+"""The top-k scores of each level, by a two-level radix select. Nothing is sorted.
 
-The first cuts every level into spans, and a block lists the best k of its span. The second gives each level a block,
-which selects from those lists. Both keep equal scores in order.
+The first launch splits every level into chunks, and a block lists the top k of its chunk. The second has a block for
+each level, which selects from those lists. Both keep equal scores in order.
 """
 
 from typing import ClassVar
@@ -19,56 +19,61 @@ from ..primitives.block_scan import BlockScan
 from ..primitives.launch import kernel
 from ..schedule import CudaSchedule
 
-_LEAST_WANTED = 512
-"""Spans are sized for at least this k, so that a block has enough to read."""
+_MIN_K = 512
+"""A heuristic: chunks are sized for at least this k, so that a block has enough to read."""
 
 
 @attrs.frozen
 class LevelsConfig:
     threads: int = 1024
     thinning: int = 12
-    """A span is at least so many times longer than its list."""
+    """A chunk is at least this many times longer than k."""
     spans: int = 100
-    """The most spans in a level, before `Device.scaled`."""
+    """The most chunks in a level, before `Device.scaled`."""
 
     search_space: ClassVar = {"threads": (512, 1024), "thinning": (8, 12, 16), "spans": (64, 100, 132)}
 
 
 @CudaSchedule.program(LevelTopK)
 def level_topk(request: LevelTopK, schedule: CudaSchedule) -> te.Tensor:
-    config, (batch, levels, k) = schedule.config(LevelsConfig), request.shape
-    most_spans = request.longest // tirx.max(request.top_k, _LEAST_WANTED) // config.thinning
-    spans = tirx.max(tirx.min(most_spans, schedule.device.scaled(config.spans)), 1)
+    config = schedule.config(LevelsConfig)
+    batch, levels, k = request.shape
+    max_chunks = request.longest // tirx.max(request.top_k, _MIN_K) // config.thinning
+    chunks = tirx.max(tirx.min(max_chunks, schedule.device.scaled(config.spans)), 1)
     with ir.Program("level_topk") as program:
         best = program.array("best_positions", request.shape, "int32")
-        keys = program.array("listed_keys", (batch * levels, spans * k), request.key_type)
-        positions = program.array("listed_positions", (batch * levels, spans * k), "int32")
-        k, spans = ir.host_let(k), ir.host_let(spans)
-        span = ir.host_let(tirx.ceildiv(request.longest, spans))
+        keys = program.array("listed_keys", (batch * levels, chunks * k), request.key_type)
+        positions = program.array("listed_positions", (batch * levels, chunks * k), "int32")
+        k = ir.host_let(k)
+        chunks = ir.host_let(chunks)
+        chunk = ir.host_let(tirx.ceildiv(request.longest, chunks))
         with ir.when(k > 0):
-            with kernel(batch * levels * spans, config.threads) as block:
-                choose = RadixSelect(block, BlockScan(block), request.key_type)
-                row, number = ir.let(block.index // spans), ir.let(block.index % spans)
-                b, level, start = ir.let(row // levels), ir.let(row % levels), ir.let(number * span)
-                count = ir.let(tirx.min(request.length(level) - start, span))
+            with kernel(batch * levels * chunks, config.threads) as block:
+                radix_select = RadixSelect(block, BlockScan(block), request.key_type)
+                row, number = ir.let(block.index // chunks), ir.let(block.index % chunks)
+                b, level = ir.let(row // levels), ir.let(row % levels)
+                start = ir.let(number * chunk)
+                count = ir.let(tirx.min(request.length(level) - start, chunk))
 
                 def to_list(slot: Expr, key: Expr, offset: Expr) -> None:
-                    keys[row, number * k + slot], positions[row, number * k + slot] = key, start + offset
+                    keys[row, number * k + slot] = key
+                    positions[row, number * k + slot] = start + offset
 
                 with ir.when(count > 0):
-                    choose(count, ir.let(tirx.min(count, k)), lambda i: request.key(b, level, start + i), to_list)
+                    radix_select(count, ir.let(tirx.min(count, k)), lambda i: request.key(b, level, start + i), to_list)
 
             with kernel(batch * levels, config.threads) as block:
-                choose = RadixSelect(block, BlockScan(block), request.key_type)
-                row, b, level = block.index, ir.let(block.index // levels), ir.let(block.index % levels)
+                radix_select = RadixSelect(block, BlockScan(block), request.key_type)
+                row = block.index
+                b, level = ir.let(block.index // levels), ir.let(block.index % levels)
                 length = request.length(level)
-                count = ir.let(length // span * k + tirx.min(length % span, k))
+                count = ir.let(length // chunk * k + tirx.min(length % chunk, k))
 
                 def to_result(slot: Expr, key: Expr, i: Expr) -> None:
                     best[b, level, slot] = select(key < last_key(request.key_type), positions[row, i], -1)
 
                 with ir.when(count > 0):
-                    choose(count, ir.let(tirx.min(count, k)), lambda i: keys[row, i], to_result)
-                for slot in block.share(count, k):
+                    radix_select(count, ir.let(tirx.min(count, k)), lambda i: keys[row, i], to_result)
+                for slot in block.strided(count, k):
                     best[b, level, slot] = -1
     return best.tensor

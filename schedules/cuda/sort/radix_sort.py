@@ -1,7 +1,7 @@
-"""Radix sort of long rows, least significant digit first, in three launches for each digit.
+"""A device-wide LSD radix sort of long rows, with three launches for each digit: histogram, scan and scatter.
 
-The first counts the digits of each tile, the second sums the counts down the tiles, and the third moves the items. No
-block waits for another, and those that run together have neighbouring tiles, whose stores fill whole cache lines.
+The first counts the digits of each tile, the second scans the counts across the tiles, and the third moves the items.
+No block waits for another, and concurrent blocks have neighboring tiles, whose stores fill whole cache lines.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def radix_sort(program: ir.Program, rows: Segments, shape: TileShape, is_used: E
     passes = _RadixPasses(program, rows, shape, select(is_used, rows.count, 0))
     for digit_number in ir.host_loop(passes.digit_count):
         passes.count(digit_number)
-        passes.add_up()
+        passes.scan()
         passes.scatter(digit_number)
 
 
@@ -38,20 +38,23 @@ class _RadixPasses:
             [program.array(f"{name}{side}", (used_rows, rows.length), dtype) for side in range(2)]
             for name, dtype in (("pass_keys", rows.key_type), ("pass_indices", "int32"))
         )
-        self._rows, self._shape, self._tiles = rows.evaluated(), shape, ir.host_let(tiles)
+        self._rows = rows.evaluated()
+        self._shape = shape
+        self._tiles = ir.host_let(tiles)
         self.digit_count = rows.key_bits // DIGIT_BITS
         self._sides = range(min(self.digit_count - 1, 2))
 
     def count(self, digit_number: Expr) -> None:
         with kernel(self._rows.count * self._tiles, _COUNT_THREADS) as block:
-            histogram, shift = block.shared("histogram", DIGITS, "int32"), ir.let(digit_number * DIGIT_BITS)
-            row, tile, start, count = self._own_tile(block)
+            histogram = block.shared("histogram", DIGITS, "int32")
+            shift = ir.let(digit_number * DIGIT_BITS)
+            row, tile, start, count = self._block_tile(block)
             keys = self._source(digit_number, row, start, partial(self._rows.key, row), self._keys)
             keys(lambda key_at: count_digits(block, histogram, count, lambda i: digit_of(key_at(i), shift)))
-            for digit in block.share(DIGITS):
+            for digit in block.strided(DIGITS):
                 self._counts[row, tile, digit] = histogram[digit]
 
-    def add_up(self) -> None:
+    def scan(self) -> None:
         def read(row: Expr, tile: Expr, digit: Expr) -> Expr:
             return self._counts[row, tirx.min(tile, self._tiles - 1), digit]
 
@@ -61,11 +64,12 @@ class _RadixPasses:
         sum_columns((self._rows.count, self._tiles + 1, DIGITS), "int32", read, put, band=1, bands_in_flight=24)
 
     def scatter(self, digit_number: Expr) -> None:
-        rows, shape = self._rows, self._shape
+        rows = self._rows
+        shape = self._shape
         with kernel(rows.count * self._tiles, shape.threads, resident=1024 // shape.threads) as block:
             ranks = DigitRanks(block)
             scatter = Scatter(ranks, block.shared("keys", shape.size, rows.key_type))
-            row, tile, start, count = self._own_tile(block)
+            row, tile, start, count = self._block_tile(block)
             earlier, total = (ir.let(self._earlier[row, end, block.thread % DIGITS]) for end in (tile, self._tiles))
 
             def first_position() -> Expr:
@@ -75,7 +79,7 @@ class _RadixPasses:
             def put(position: Expr, key: Expr, index: Expr) -> None:
                 with ir.cases() as case:
                     with case(digit_number == self.digit_count - 1):
-                        rows.emit_if_wanted(row, position, index)
+                        rows.emit_if_in_top_k(row, position, index)
                     for side in self._sides:
                         with case(digit_number % 2 == side):
                             self._keys[side][row, position], self._indices[side][row, position] = key, index
@@ -84,7 +88,7 @@ class _RadixPasses:
             indices = self._source(digit_number, row, start, lambda index: index, self._indices)
             scatter(count, ir.let(digit_number * DIGIT_BITS), keys, indices, first_position, put)
 
-    def _own_tile(self, block: Block) -> tuple[Expr, Expr, Expr, Expr]:
+    def _block_tile(self, block: Block) -> tuple[Expr, Expr, Expr, Expr]:
         """The row, number, first item and length of the block's tile."""
         row, tile = ir.let(block.index // self._tiles), ir.let(block.index % self._tiles)
         start = ir.let(tile * self._shape.size)

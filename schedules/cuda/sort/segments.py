@@ -12,9 +12,9 @@ from tvm_vision.ops.sort.keys import last_key
 
 @attrs.frozen(eq=False)
 class Segments:
-    """`count` rows of `length` items, each to be sorted by itself. With `top_k`, only so many ranks are wanted.
+    """`count` rows of `length` items, each sorted independently. With `top_k`, only the first k ranks are output.
 
-    `key_at(row, index)` reads a key. `emit(row, rank, index)` is called once for each rank that is wanted.
+    `key_at(row, index)` reads a key. `emit(row, rank, index)` is called once for each rank that is output.
     """
 
     count: Expr
@@ -29,7 +29,8 @@ class Segments:
         return f"uint{max(self.key_bits, 32)}"
 
     @property
-    def wanted(self) -> Expr:
+    def k(self) -> Expr:
+        """How many ranks of each row are output."""
         return self.length if self.top_k is None else self.top_k
 
     def evaluated(self) -> "Segments":
@@ -41,20 +42,21 @@ class Segments:
         return cast(self.key_at(row, ir.let(index)), self.key_type)
 
     def items(
-        self, row: Expr, start: Expr, stop: Expr, step: Expr, in_flight: int, place: Callable[[Expr], Expr] = ir.let
+        self, row: Expr, start: Expr, stop: Expr, step: Expr, in_flight: int, index_of: Callable[[Expr], Expr] = ir.let
     ) -> Iterator[tuple[Expr, Expr]]:
-        """A loop over the key and the index at `place(i)`, for i in a range, which loads `in_flight` keys at a time.
+        """A loop over the key and the index at `index_of(i)`, for i in a range, which loads `in_flight` keys at a time.
 
         It may run past the end of the row. Those items have the last key, and so follow all others.
         """
-        keys, step = ir.local("keys", in_flight, self.key_type), ir.let(step)
+        keys = ir.local("keys", in_flight, self.key_type)
+        step = ir.let(step)
         for base in ir.loop(start, stop, step * in_flight):
             for i in ir.unroll(in_flight):
-                keys[i] = self.key(row, tirx.min(place(base + i * step), self.length - 1))
+                keys[i] = self.key(row, tirx.min(index_of(base + i * step), self.length - 1))
             for i in ir.unroll(in_flight):
-                index = ir.let(place(base + i * step))
+                index = ir.let(index_of(base + i * step))
                 yield ir.let(select(index < self.length, keys[i], last_key(self.key_type))), index
 
-    def emit_if_wanted(self, row: Expr, rank: Expr, index: Expr) -> None:
+    def emit_if_in_top_k(self, row: Expr, rank: Expr, index: Expr) -> None:
         with ir.when(True if self.top_k is None else rank < self.top_k):
             self.emit(row, rank, index)

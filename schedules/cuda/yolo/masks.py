@@ -1,8 +1,8 @@
-"""Masks from prototypes, in one launch and with no scratch memory.
+"""Prototype masks in one fused launch with no scratch memory: the linear combination, upsampling and cropping.
 
-A block clears a band of one mask's rows, at the speed of a fill. Where the band meets the box, it stages the logits
-under that part, and its warps then walk down strips of 32 columns and set the pixels. If those logits do not fit, as
-when a mask is smaller than its prototypes, each pixel sums its own four.
+A block clears a band of one mask's rows, at the speed of a memset. Where the band meets the box, it computes the logits
+under that part into shared memory, and its warps then go down strips of 32 columns and set the pixels. If those logits
+do not fit, as when a mask is smaller than its prototypes, each pixel computes its own four.
 """
 
 from typing import ClassVar
@@ -30,8 +30,8 @@ class MasksConfig:
     """The rows that a warp sets at a time."""
     in_flight: int = 16
     """How many prototypes a thread reads before it adds any."""
-    room: int = 4096
-    """For logits."""
+    capacity: int = 4096
+    """The logits that shared memory holds: 16 KiB of float32, so that several blocks fit a multiprocessor."""
 
     search_space: ClassVar = {
         "threads": (128, 256),
@@ -44,18 +44,21 @@ class MasksConfig:
 
 @CudaSchedule.program(Masks)
 def masks(request: Masks, schedule: CudaSchedule) -> te.Tensor:
-    config, (width, height) = schedule.config(MasksConfig), request.size
+    config = schedule.config(MasksConfig)
+    width, height = request.size
     with ir.Program("masks") as program:
-        result, placement = program.array("masks", request.shape, "bool"), request.placement(ir.host_let)
+        result = program.array("masks", request.shape, "bool")
+        placement = request.placement(ir.host_let)
         bands = ir.host_let(tirx.ceildiv(height, config.band))
         with kernel(request.count * bands, config.threads, config.resident) as block:
-            mask, top = request.locate(ir.let(block.index // bands)), ir.let(block.index % bands * config.band)
+            mask = request.locate(ir.let(block.index // bands))
+            top = ir.let(block.index % bands * config.band)
             bottom = ir.let(tirx.min(top + config.band, height))
             clear(block, result[*mask, top, 0], ir.let((bottom - top) * width))
             columns, rows = request.axes(mask, placement)
-            own = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))
-            with ir.when(tirx.all(own.size > 0, columns.pixels.size > 0)):
-                _Band(block, config, request, mask, columns, rows._replace(pixels=own)).draw(result)
+            box_rows = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))
+            with ir.when(tirx.all(box_rows.size > 0, columns.pixels.size > 0)):
+                _Band(block, config, request, mask, columns, rows._replace(pixels=box_rows)).draw(result)
     return result.tensor
 
 
@@ -73,17 +76,21 @@ class _Band:
     def draw(self, result: ir.Array) -> None:
         across, down = self.columns.cells_read(), self.rows.cells_read()
         with ir.cases() as case:
-            with case(across.size * down.size <= self.config.room):
-                self._from_staged(result, across, down)
+            with case(across.size * down.size <= self.config.capacity):
+                self._from_shared_memory(result, across, down)
             with case():
                 self._directly(result)
 
-    def _from_staged(self, result: ir.Array, across: Span, down: Span) -> None:
-        block, config, columns, rows = self.block, self.config, self.columns, self.rows
-        dtype, pitch = dtype_of(rows.scale), ir.let(across.size)
-        logits = block.shared("logits", config.room, dtype)
-        lows, weights = block.shared("lows", config.band, "int32"), block.shared("weights", config.band, dtype)
-        for i in block.share(down.size * pitch):
+    def _from_shared_memory(self, result: ir.Array, across: Span, down: Span) -> None:
+        block = self.block
+        config = self.config
+        columns, rows = self.columns, self.rows
+        dtype = dtype_of(rows.scale)
+        pitch = ir.let(across.size)
+        logits = block.shared("logits", config.capacity, dtype)
+        lows = block.shared("lows", config.band, "int32")
+        weights = block.shared("weights", config.band, dtype)
+        for i in block.strided(down.size * pitch):
             logits[i] = self._logit(ir.let(down.first + i // pitch), ir.let(across.first + i % pitch), config.in_flight)
         with ir.when(block.thread < rows.pixels.size):
             lows[block.thread], _, weights[block.thread] = rows.tap(rows.pixels.first + block.thread)
@@ -94,15 +101,16 @@ class _Band:
             x = ir.let(columns.pixels.first + tile % strips * WARP + block.lane)
             top = ir.let(tile // strips * config.strip)
             with ir.when(x < columns.pixels.stop):
-                column, low = columns.tap(x), ir.variable(-1)
+                column = columns.tap(x)
+                low = ir.variable(-1)
                 upper, lower = ir.variable(0, dtype), ir.variable(0, dtype)
                 for i in ir.loop(top, tirx.min(top + config.strip, rows.pixels.size)):
                     # Several rows of pixels lie between the same two rows of cells.
                     with ir.when(lows[i] != low.value):
                         low.value = lows[i]
-                        for line, y in ((upper, low.value), (lower, tirx.min(low.value + 1, rows.length - 1))):
+                        for interpolated, y in ((upper, low.value), (lower, tirx.min(low.value + 1, rows.length - 1))):
                             first = ir.let((y - down.first) * pitch - across.first)
-                            line.value = column.blend(lambda j: logits[first + j])
+                            interpolated.value = column.blend(lambda j: logits[first + j])
                     row = Tap(upper.value, lower.value, ir.let(weights[i]))
                     result[*self.mask, rows.pixels.first + i, x] = row.blend(lambda value: value) > 0
 
@@ -115,7 +123,8 @@ class _Band:
                 result[*self.mask, y, x] = row.blend(lambda i: column.blend(lambda j: self._logit(i, j))) > 0
 
     def _logit(self, y: Expr, x: Expr, in_flight: int = 1) -> Expr:
-        request, total = self.request, ir.variable(0, dtype_of(self.rows.scale))
+        request = self.request
+        total = ir.variable(0, dtype_of(self.rows.scale))
         planes = request.prototypes.shape[-3]
         with ir.when(tirx.all(self.rows.cells.holds(y), self.columns.cells.holds(x))):
             grouped = planes - planes % in_flight if in_flight > 1 else 0

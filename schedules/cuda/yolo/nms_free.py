@@ -1,4 +1,4 @@
-"""Detections without suppression, in one launch: a warp counts the boxes that come before its own."""
+"""A rank sort of an NMS-free model's boxes in one launch: a warp counts the boxes that precede one box."""
 
 import operator
 
@@ -21,9 +21,10 @@ def best_rows(request: BestRows, schedule: CudaSchedule) -> Results:
     batch, n, _ = request.scores.shape
     with ir.Program("best_rows") as program:
         table = DetectionTable(program, request)
-        with kernel(tirx.ceildiv(batch * request.jobs, _WARPS), _WARPS * WARP) as block:
-            job, jobs = ir.let(block.index * _WARPS + block.warp), ir.let(request.jobs)
-            b, i = ir.let(job // jobs), ir.let(job % jobs)
+        with kernel(tirx.ceildiv(batch * request.tasks, _WARPS), _WARPS * WARP) as block:
+            task = ir.let(block.index * _WARPS + block.warp)
+            tasks = ir.let(request.tasks)
+            b, i = ir.let(task // tasks), ir.let(task % tasks)
             with ir.when(b < batch):
                 parts = request.tally(b, i, ir.loop(block.lane, n, WARP))
                 total, rank = (warp_reduce(part, operator.add) for part in parts)

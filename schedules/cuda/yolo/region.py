@@ -1,7 +1,7 @@
-"""The region layer in one launch, reading and writing each value once.
+"""The region layer as one fused elementwise kernel, which reads and writes each value once.
 
-A warp decodes eight boxes, with its lanes along the channels, so that the rows are written in order. In NCHW a box's
-channels lie far apart, so the block first copies its boxes to shared memory, with the lanes along the cells.
+A warp decodes eight boxes, with its lanes along the channels, so that the stores coalesce. In NCHW a box's channels are
+far apart, so the block first transposes its boxes through shared memory, with the lanes along the cells.
 """
 
 import operator
@@ -20,6 +20,9 @@ from ..primitives.launch import WARP, Block, kernel
 from ..primitives.warp import shuffle, warp_reduce
 from ..schedule import CudaSchedule
 
+_LARGE_TILE_BYTES = 47_000
+"""With its padding, within CUDA's default of 48 KiB for a block. Still larger boxes are read from global memory."""
+
 
 @attrs.frozen
 class RegionConfig:
@@ -27,8 +30,8 @@ class RegionConfig:
     """How many boxes a warp decodes. At most 8, because a lane decodes one of a box's four coordinates."""
     softmax_boxes: int = 2
     warps: int = 4
-    staged_channels: int = 96
-    """NCHW boxes with more channels use a larger tile, or are read from global memory if that is too small too."""
+    small_tile_channels: int = 96
+    """The capacity of the small NCHW tile, which holds COCO's 85 channels. Larger boxes use one of nearly 48 KiB."""
     flat_threads: int = 256
     flat_items: int = 8
     """How many values each thread of `_flat` takes."""
@@ -44,14 +47,18 @@ class RegionConfig:
 @CudaSchedule.program(Region)
 def region(request: Region, schedule: CudaSchedule) -> te.Tensor:
     config = schedule.config(RegionConfig)
-    boxes, channels = config.softmax_boxes if request.is_softmax else config.boxes, request.shape[2]
+    boxes = config.softmax_boxes if request.is_softmax else config.boxes
+    channels = request.shape[2]
     with ir.Program("region") as program:
         rows = program.array("rows", request.shape, dtype_of(request.x))
         with ir.cases() as case:
             if request.layout == "NCHW":
-                for room in (config.staged_channels, 47_000 // WARP // (bits_of(request.dtype) // 8)):
-                    with case(channels <= room):
-                        _transposing(request, rows, boxes, room)
+                for capacity in (
+                    config.small_tile_channels,
+                    _LARGE_TILE_BYTES // WARP // (bits_of(request.dtype) // 8),
+                ):
+                    with case(channels <= capacity):
+                        _transposing(request, rows, boxes, capacity)
             elif not request.is_softmax:
                 with case(channels <= config.flat_threads * config.flat_items):
                     _flat(request, rows, config)
@@ -61,15 +68,19 @@ def region(request: Region, schedule: CudaSchedule) -> te.Tensor:
 
 
 def _flat(request: Region, rows: ir.Array, config: RegionConfig) -> None:
-    """In NHWC the input has the order of the rows, so a block takes some whole rows as one stretch of memory."""
-    (batch, length, channels), anchors = request.shape, request.anchors.shape[0]
-    threads, items = config.flat_threads, config.flat_items
-    taken = tirx.min(threads * items // tirx.max(channels, 1), threads // 4)
-    with kernel(tirx.ceildiv(batch * length, taken), threads) as block:
+    """In NHWC the input is in the output's order, so a block takes several whole rows as one contiguous range."""
+    batch, length, channels = request.shape
+    anchors = request.anchors.shape[0]
+    threads = config.flat_threads
+    items = config.flat_items
+    rows_per_block = tirx.min(threads * items // tirx.max(channels, 1), threads // 4)
+    with kernel(tirx.ceildiv(batch * length, rows_per_block), threads) as block:
         decoded = block.shared("decoded", (threads // 4, FIRST_CLASS), request.dtype)
-        channels, first = ir.let(channels), ir.let(block.index * taken)
-        count = ir.let(tirx.min(batch * length - first, taken))
-        start, size = ir.let(first * channels), ir.let(count * channels)
+        channels = ir.let(channels)
+        first = ir.let(block.index * rows_per_block)
+        count = ir.let(tirx.min(batch * length - first, rows_per_block))
+        start = ir.let(first * channels)
+        size = ir.let(count * channels)
 
         def read(offset: Expr) -> Expr:
             return request.logit(0, 0, 0, start + offset)
@@ -80,7 +91,8 @@ def _flat(request: Region, rows: ir.Array, config: RegionConfig) -> None:
         box, corner = block.thread // 4, block.thread % 4
         with ir.when(box < count):
             logit, objectness = (ir.let(read(box * channels + k)) for k in (corner, OBJECTNESS))
-            cell, anchor = ir.let((first + box) // anchors % request.cells), ir.let((first + box) % anchors)
+            cell = ir.let((first + box) // anchors % request.cells)
+            anchor = ir.let((first + box) % anchors)
             decoded[box, corner] = request.coordinate(logit, cell, anchor, corner)
             with ir.when(corner == 0):
                 decoded[box, OBJECTNESS] = tirx.sigmoid(objectness)
@@ -101,12 +113,13 @@ def _flat(request: Region, rows: ir.Array, config: RegionConfig) -> None:
 
 def _direct(request: Region, rows: ir.Array, boxes: int, warps: int) -> None:
     batch = request.shape[0]
-    anchors, runs = request.anchors.shape[0], tirx.ceildiv(request.cells, boxes)
-    with kernel(tirx.ceildiv(batch * runs * anchors, warps), warps * WARP) as block:
-        job = block.index * warps + block.warp
-        with ir.when(job < batch * runs * anchors):
-            b, anchor = ir.let(job // anchors // runs), ir.let(job % anchors)
-            first = ir.let(job // anchors % runs * boxes)
+    anchors = request.anchors.shape[0]
+    chunks = tirx.ceildiv(request.cells, boxes)
+    with kernel(tirx.ceildiv(batch * chunks * anchors, warps), warps * WARP) as block:
+        task = block.index * warps + block.warp
+        with ir.when(task < batch * chunks * anchors):
+            b, anchor = ir.let(task // anchors // chunks), ir.let(task % anchors)
+            first = ir.let(task // anchors % chunks * boxes)
 
             def read(box: Expr, channel: Expr) -> Expr:
                 return request.logit(b, tirx.min(first + box, request.cells - 1), anchor, channel)
@@ -114,14 +127,17 @@ def _direct(request: Region, rows: ir.Array, boxes: int, warps: int) -> None:
             _decode(request, block, rows, (b, first, anchor), boxes, read)
 
 
-def _transposing(request: Region, rows: ir.Array, boxes: int, room: int) -> None:
+def _transposing(request: Region, rows: ir.Array, boxes: int, capacity: int) -> None:
     batch, _, channels = request.shape
-    anchors, runs, in_flight = request.anchors.shape[0], tirx.ceildiv(request.cells, WARP), 8
-    with kernel(batch * runs * anchors, WARP // boxes * WARP) as block:
-        tile = block.shared("tile", (room, WARP + 1), request.dtype)
-        b, anchor = ir.let(block.index // anchors // runs), ir.let(block.index % anchors)
-        first = ir.let(block.index // anchors % runs * WARP)
-        cell, logits = tirx.min(first + block.lane, request.cells - 1), ir.local("logits", in_flight, request.dtype)
+    anchors = request.anchors.shape[0]
+    chunks = tirx.ceildiv(request.cells, WARP)
+    in_flight = 8
+    with kernel(batch * chunks * anchors, WARP // boxes * WARP) as block:
+        tile = block.shared("tile", (capacity, WARP + 1), request.dtype)
+        b, anchor = ir.let(block.index // anchors // chunks), ir.let(block.index % anchors)
+        first = ir.let(block.index // anchors % chunks * WARP)
+        cell = tirx.min(first + block.lane, request.cells - 1)
+        logits = ir.local("logits", in_flight, request.dtype)
         for base in ir.loop(block.warp, channels, block.warps * in_flight):
             for i in ir.unroll(in_flight):
                 logits[i] = request.logit(b, cell, anchor, tirx.min(base + i * block.warps, channels - 1))
@@ -142,14 +158,16 @@ def _decode(
     read: Callable[[Expr, Expr], Expr],
 ) -> None:
     """Decodes a warp's boxes: consecutive cells from `origin` (image, cell, anchor). `read` gives a logit."""
-    (b, first, anchor), channels = origin, request.shape[2]
+    b, first, anchor = origin
+    channels = request.shape[2]
 
     def write(box: Expr, channel: Expr, value: Expr) -> None:
         with ir.when(first + box < request.cells):
             rows[b, (first + box) * request.anchors.shape[0] + anchor, channel] = value
 
     box, channel = block.lane // 4 % boxes, block.lane % 4
-    logit, own_objectness = ir.let(read(box, channel)), ir.let(tirx.sigmoid(read(box, OBJECTNESS)))
+    logit = ir.let(read(box, channel))
+    own_objectness = ir.let(tirx.sigmoid(read(box, OBJECTNESS)))
     with ir.when(block.lane < 4 * boxes):
         write(box, channel, request.coordinate(logit, first + box, anchor, channel))
     objectness = [shuffle(own_objectness, 4 * i) for i in range(boxes)]

@@ -8,6 +8,6 @@ from ..kinds import Array
 
 
 def list_of_boxes(place: Place, name: str, boxes: Array, box_format: str) -> tuple[Array, str]:
-    """As `checks.tensor`. An empty list of boxes becomes an array of one axis, which gets its columns here."""
+    """As `checks.tensor`. An empty list arrives with shape [0], and is reshaped to [0, 4] or [0, 5]."""
     boxes, dtype = checks.tensor(place, name, boxes, checks.NUMBERS)
     return place.reshape(boxes, (0, box_columns(box_format))) if boxes.shape == (0,) else boxes, dtype

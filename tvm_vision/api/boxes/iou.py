@@ -1,4 +1,4 @@
-"""The overlap of boxes."""
+"""The pairwise IoU of bounding boxes."""
 
 from tvm_vision.options import BoxFormat, Offset
 from tvm_vision.runtime.places import place_of
@@ -12,7 +12,7 @@ from .arguments import list_of_boxes
 
 @operator
 def box_iou(boxes1: Detached, boxes2: Detached, *, box_format: BoxFormat = "xyxy", offset: Offset = 0) -> Array:
-    """The intersection over union of each box in one list with each box in another.
+    """The intersection over union of every pair from two lists of bounding boxes. It is not differentiable.
 
     Args:
         boxes1: [N, 4], of any float or integer type. Rotated boxes are [N, 5].
@@ -20,7 +20,7 @@ def box_iou(boxes1: Detached, boxes2: Detached, *, box_format: BoxFormat = "xyxy
         box_format, offset: As in `nms`.
 
     Returns:
-        [N, M] in float32, or in float64 if either list is. It is 0 for a box that is empty, flipped or has a NaN.
+        [N, M] in float32, or in float64 if either list is. It is 0 for a box that is empty, inverted or has a NaN.
     """
     place = place_of(boxes1, "boxes1")
     checks.detached("boxes1", boxes1)

@@ -1,4 +1,4 @@
-"""Cascades on a batch of frames, with results of a fixed shape."""
+"""Cascade detection on a batch of frames, with results of a fixed shape."""
 
 from typing import Any, NamedTuple
 
@@ -21,12 +21,12 @@ _TABLE_TYPES = {
 
 
 class PackedCascade(NamedTuple):
-    """A cascade as the arrays that kernels read, from `Cascade.pack`. The numbers in them are not checked again."""
+    """A cascade as the arrays that the kernels read, from `Cascade.pack`."""
 
     window: Size
     """(width, height)"""
     tilted: bool
-    """Whether some Haar feature is turned by 45 degrees."""
+    """Whether any Haar feature is rotated by 45 degrees."""
     lbp: bool
     """Whether the features are local binary patterns."""
     tables: Constants
@@ -45,10 +45,10 @@ def cascade_detect_batch(
     max_output: int = 100,
     max_hits: int = 100_000,
 ) -> CascadeBoxes:
-    """The boxes of `Cascade.detect` in each of some frames. Shapes are fixed, and the call never waits for the GPU.
+    """The boxes of `Cascade.detect` for each frame of a batch. Shapes are fixed, and the call never synchronizes.
 
     Args:
-        frames: uint8 [B, H, W, C] in grey, BGR or BGRA. In a graph, only B may be a symbol.
+        frames: uint8 [B, H, W, C] in gray, BGR or BGRA. In a graph, only B may be symbolic.
         cascade: From `Cascade.pack`.
         max_output: M, the rows for each frame. Boxes after the first M are left out.
         max_hits: The most windows of a frame that may pass the cascade, before grouping. Each takes 62 bytes.
@@ -61,7 +61,8 @@ def cascade_detect_batch(
     frames, size, channels = take_frames(place, frames)
     if not isinstance(cascade, PackedCascade):
         raise TypeError(f"cascade: expected the result of Cascade.pack(), got {type(cascade).__name__}")
-    window, kind = _fixed_pair("window", cascade.window, 3), {"tilted": cascade.tilted, "lbp": cascade.lbp}
+    window = _fixed_pair("window", cascade.window, 3)
+    kind = {"tilted": cascade.tilted, "lbp": cascade.lbp}
     if len(cascade.tables) != len(dtypes := _TABLE_TYPES[cascade.lbp]):
         raise ValueError(f"cascade: expected {len(dtypes)} tables, got {len(cascade.tables)}")
     tables = [
@@ -79,14 +80,14 @@ def cascade_detect_batch(
 
 
 def check_levels(scale: float, min_size: Any, max_size: Any) -> tuple[float, tuple[int, int], tuple[int, int] | None]:
-    """The arguments that choose a pyramid's levels, as a plan takes them."""
+    """Checks the arguments that select a pyramid's levels, and returns them as `plan_windows` takes them."""
     if (scale := float(checks.real("scale", scale))) <= 1:
         raise ValueError(f"scale: expected a number above 1, got {scale}")
-    least = (0, 0) if min_size is None else _fixed_pair("min_size", min_size, 0)
-    most = (0, 0) if max_size is None else _fixed_pair("max_size", max_size, 0)
-    return scale, least, most if all(most) else None
+    smallest = (0, 0) if min_size is None else _fixed_pair("min_size", min_size, 0)
+    largest = (0, 0) if max_size is None else _fixed_pair("max_size", max_size, 0)
+    return scale, smallest, largest if all(largest) else None
 
 
-def _fixed_pair(name: str, value: Any, least: int) -> tuple[int, int]:
-    width, height = checks.size_pair(name, value, least)
+def _fixed_pair(name: str, value: Any, smallest: int) -> tuple[int, int]:
+    width, height = checks.size_pair(name, value, smallest)
     return int(width), int(height)

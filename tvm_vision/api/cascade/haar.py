@@ -21,8 +21,8 @@ _PATTERNS = (
     ((1, 3), [(0, 1)], [(0, 0), (0, 2)]),
     ((2, 2), [(1, 0), (0, 1)], [(0, 0), (1, 1)]),
 )
-"""A grid of equal cells, its positive cells and its negative ones."""
-_GREATEST = {dtype: np.iinfo(dtype).max for dtype in checks.INTEGERS}
+"""For each type of feature: its grid of equal cells, its positive cells and its negative ones."""
+_MAX_VALUE = {dtype: np.iinfo(dtype).max for dtype in checks.INTEGERS}
 
 
 def haar_feature_set(width: int, height: int) -> np.ndarray:
@@ -36,7 +36,7 @@ def haar_feature_set(width: int, height: int) -> np.ndarray:
         rectangles are zero. F is 162,336 for 24 x 24.
     """
     width, height = checks.integer("width", width), checks.integer("height", height)
-    counts = [_placings(width, across) * _placings(height, down) for (across, down), *_ in _PATTERNS]
+    counts = [_placements(width, across) * _placements(height, down) for (across, down), *_ in _PATTERNS]
     check_size(f"the features of a {width} x {height} window", (sum(counts), 2, 2, 4))
     features = np.zeros((sum(counts), 2, 2, 4), "int32")
     for part, ((across, down), *signs) in zip(np.split(features, np.cumsum(counts)[:-1]), _PATTERNS, strict=True):
@@ -50,20 +50,20 @@ def haar_feature_set(width: int, height: int) -> np.ndarray:
     return features
 
 
-def _placings(length: int, cells: int) -> int:
-    """In how many ways a row of equal cells fits a length."""
+def _placements(length: int, cells: int) -> int:
+    """The number of positions and sizes at which a row of `cells` equal cells fits a length."""
     sizes = length // cells
     return sizes * (length + 1) - cells * sizes * (sizes + 1) // 2
 
 
 @operator
 def haar_features(integral: Array, features: Constant) -> Array:
-    """The value of each Haar feature in each image: the sum over its positive rectangles less that over the others.
+    """The value of each Haar feature in each image: the sum over its positive rectangles minus that over the others.
 
     Args:
         integral: Integers [N, H + 1, W + 1], from `integral_image`.
         features: Integers [F, 2, 2, 4], as from `haar_feature_set`. A rectangle outside the image is an error, unless
-            `features` is on a GPU, where it is cut off at the edge.
+            `features` is on a GPU, where it is clipped at the edge.
 
     Returns:
         int32 [F, N]
@@ -107,7 +107,7 @@ def best_stumps(values: Array, order: Array, labels: Constant, weights: Constant
 
     Args:
         values: Finite numbers [F, N]: each feature's value on each sample.
-        order: [F, N]: `argsort(values)`, in any integer type. A narrow one leaves less to read.
+        order: [F, N]: `argsort(values)`, in any integer type. A narrower type is faster to read.
         labels: [N]: 0 or 1 for each sample.
         weights: [N]: a finite number of at least 0 for each sample.
 
@@ -120,7 +120,7 @@ def best_stumps(values: Array, order: Array, labels: Constant, weights: Constant
     if len(shape := values.shape) != 2 or place.is_host:
         checks.check_shape("values", shape, ("F", "N"))
         checks.check_shape("order", order.shape, shape)
-    if type(samples := shape[1]) is int and samples - 1 > _GREATEST[order_dtype]:
+    if type(samples := shape[1]) is int and samples - 1 > _MAX_VALUE[order_dtype]:
         raise TypeError(f"order: expected a type that holds {samples - 1}, got {order_dtype}")
     if (found := _visible(place, "labels", labels)) is not None:
         _require("labels", found, (found == 0) | (found == 1), "0 or 1")
@@ -135,7 +135,7 @@ def best_stumps(values: Array, order: Array, labels: Constant, weights: Constant
 
 
 def _visible(place: Place, name: str, values: Any) -> np.ndarray | None:
-    """An argument's numbers on the host, or None if reading them would mean waiting for a GPU."""
+    """An argument's values on the host, or None if reading them would synchronize with a GPU."""
     if checks.is_host_value(values):
         return checks.host_array(name, values, "float64")
     return _on_host(place, *place.take(name, values)) if place.is_host else None
@@ -147,7 +147,8 @@ def _on_host(place: Place, array: Array, dtype: str) -> np.ndarray | None:
 
 
 def _check_matrices(place: Place, values: Array, order: Array, dtype: str) -> None:
-    indices, samples = place.to_numpy(order), order.shape[1]
+    indices = place.to_numpy(order)
+    samples = order.shape[1]
     if indices.size and indices.view(f"u{indices.itemsize}").max() >= samples:
         _require("order", indices, (indices >= 0) & (indices < samples), f"indices from 0 to {samples - 1}")
     if dtype in checks.FLOATS and (found := _on_host(place, values, dtype)) is not None:

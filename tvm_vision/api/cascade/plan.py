@@ -1,4 +1,4 @@
-"""The windows that OpenCV's cascade detector tries, as tiles of an atlas."""
+"""The windows that OpenCV's cascade detector scans, as tiles of an atlas."""
 
 import functools
 import itertools
@@ -16,20 +16,21 @@ from ..sliding_window.grids import Grids, grids_of
 
 MAX_LEVELS = 1000
 _STRIPE_WIDTH = 32
+"""OpenCV makes one parallel stripe for each 32 columns of windows on the first level."""
 
 
 class Scan(NamedTuple):
-    """Some levels of a pyramid, and their windows."""
+    """Some levels of a pyramid, packed into one atlas, and their windows."""
 
     atlas: Atlas
     tiles: np.ndarray
     """int32 [T, 6]: a `Tile` in each row."""
 
-    def sample(self, hits: np.ndarray, wanted: int, rng: np.random.Generator) -> np.ndarray:
-        """int32 [K, 2]: the atlas's (x, y) for up to `wanted` bits of `hits`, drawn at random."""
+    def sample(self, hits: np.ndarray, is_in_range: int, rng: np.random.Generator) -> np.ndarray:
+        """int32 [K, 2]: the atlas's (x, y) for up to `is_in_range` bits of `hits`, drawn at random."""
         counts = np.bitwise_count(hits.view("uint32")).ravel()
         ends = counts.cumsum(dtype=int)
-        chosen = rng.choice(ends[-1], min(ends[-1], wanted), replace=False)
+        chosen = rng.choice(ends[-1], min(ends[-1], is_in_range), replace=False)
         words = ends.searchsorted(chosen, "right")
         within = chosen - ends[words] + counts[words]
         return self._origins(words, (_bits(hits, words).cumsum(1) > within[:, None]).argmax(1))
@@ -45,7 +46,7 @@ def _bits(hits: np.ndarray, words: np.ndarray) -> np.ndarray:
 
 class Plan(NamedTuple):
     scans: tuple[Scan, ...]
-    """At least one. The grids count the tiles of all, in turn."""
+    """At least one. The grids number the tiles through all scans."""
     grids: Grids
     windows: int
 
@@ -59,14 +60,18 @@ def plan_windows(
     max_size: Size | None = None,
     atlas_pixels: int = MAX_ELEMENTS**2,
 ) -> Plan:
-    """An image's levels, in atlases of about `atlas_pixels` each, or else all in one."""
+    """Plans an image's pyramid, in atlases of about `atlas_pixels` each. By default all levels share one."""
     scales = _scales(size, window, scale, min_size, max_size or size)
     sizes = np.rint(np.array(size, "float32") / scales[:, None]).astype(int)
     stripes = max(-(-(sizes[0, 0] + 1 - window[0]) // _STRIPE_WIDTH), 1) if len(sizes) else 1
     fits = (sizes >= window).all(1)
     scales, sizes = scales[fits], sizes[fits]
-    steps, pixels, scans = np.where(scales < 2, 2, 1).tolist(), sizes.prod(1), []
-    counts = [_count(own, window, step, int(stripes)) for own, step in zip(sizes.tolist(), steps, strict=True)]
+    steps = np.where(scales < 2, 2, 1).tolist()
+    pixels = sizes.prod(1)
+    scans = []
+    counts = [
+        _count(level_size, window, step, int(stripes)) for level_size, step in zip(sizes.tolist(), steps, strict=True)
+    ]
     groups = (pixels.cumsum() - 1) // max(atlas_pixels, pixels.max(initial=1))
     for members in (np.flatnonzero(groups == group) for group in np.unique(groups)):
         atlas = pack(sizes[members].tolist())
@@ -78,7 +83,7 @@ def plan_windows(
 
 
 def patch_tiles(count: int, height: int) -> np.ndarray:
-    """One window for each of some patches that lie one below another."""
+    """A one-window tile for each of `count` patches that are stacked vertically."""
     tiles = np.tile(np.array(Tile(x=0, y=0, step=1, columns=1, rows=1, continues=0), "int32"), (count, 1))
     tiles[:, 1] = np.arange(count) * height
     return tiles
@@ -90,9 +95,9 @@ def _scales(size: Size, window: Size, scale: float, min_size: Size, max_size: Si
         raise ValueError(f"scale: expected one that gives at most {MAX_LEVELS:,} levels, got {scale}")
     scales = np.array(factors, "float32")
     boxes = np.rint(np.array(window, "float32") * scales[:, None]).astype(int)
-    wanted = ((boxes >= min_size) & (boxes <= max_size)).all(1)
-    if wanted.any() or not factors:
-        return scales[wanted]
+    is_in_range = ((boxes >= min_size) & (boxes <= max_size)).all(1)
+    if is_in_range.any() or not factors:
+        return scales[is_in_range]
     return scales[[np.square(boxes - min_size, dtype="float64").sum(1).argmin()]]
 
 
@@ -106,7 +111,7 @@ def _factors(size: Size, window: Size, scale: float) -> Iterator[float]:
 def _count(size: Size, window: Size, step: int, stripes: int) -> Size:
     """The columns and rows of a level's windows."""
     across, down = size[0] + 1 - window[0], size[1] + 1 - window[1]
-    # OpenCV shares the rows among its threads in `stripes` equal parts. Its rounding can leave out the last row.
+    # OpenCV splits the rows among its threads in `stripes` equal parts. Its rounding can leave out the last row.
     return -(-across // step), min(-(-down // step), stripes * max(-(-(down // step) // stripes), 1))
 
 

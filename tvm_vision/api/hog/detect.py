@@ -30,7 +30,7 @@ def hog_detect_batch(
     group_threshold: int = 2,
     max_output: int = 100,
 ) -> HogBoxes:
-    """The boxes of `hog_detect` in each of some frames. Shapes are fixed, and the call never waits for the GPU.
+    """The boxes of `hog_detect` for each frame of a batch. Shapes are fixed, and the call never synchronizes.
 
     Args:
         frames, max_output: As in `cascade_detect_batch`.
@@ -57,11 +57,12 @@ def prepare(
     search: tuple[float, Size, float, int],
     plan: Callable[..., Plan] = plan_windows,
 ) -> tuple[Runner, tuple[Any, ...], int]:
-    """For checked frames: the module, its arguments but for `max_output`, and the number of windows in a frame.
+    """For checked frames: the module, its arguments except `max_output`, and the number of windows in a frame.
 
     `search` is the scale, the padding, and the thresholds for a hit and for a group.
     """
-    (scale, padding, hit_threshold, group_threshold), (svm, svm_dtype) = search, take_svm(place, svm, params)
+    scale, padding, hit_threshold, group_threshold = search
+    svm, svm_dtype = take_svm(place, svm, params)
     thresholds = checks.real("hit_threshold", hit_threshold), checks.integer("group_threshold", group_threshold)
     levels = side_pair("padding", padding, 0), float(checks.real("scale", scale, 1)), int(params.nlevels)
     atlas, grids, windows = plan(size, params.win_size, options["win_stride"], params.block_stride, *levels)

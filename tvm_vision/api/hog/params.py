@@ -13,7 +13,7 @@ from .. import checks
 from ..kinds import Size
 
 MAX_SIDE = 4096
-"""Of a window, a block, a cell or a stride."""
+"""The limit on each side of a window, a block, a cell or a stride."""
 
 
 def side_pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
@@ -43,19 +43,19 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 class HogParams:
     """The geometry and options of a HOG descriptor. The defaults are those of OpenCV's people detector.
 
-    A window is covered by blocks, and a block by cells, each with a histogram of directions. Sizes are (width, height)
-    in pixels, up to 4096. The value is frozen and hashable.
+    A window is covered by blocks, and a block by cells, each with a histogram of orientations. Sizes are
+    (width, height) in pixels, up to 4096. The value is frozen and hashable.
 
     Args:
         win_size: The block size plus a multiple of the block stride.
         block_size: A multiple of the cell size.
         block_stride: The distance from one block of a window to the next.
         cell_size: The pixels that share a histogram.
-        nbins: The directions in a histogram, from 1 to 256.
-        gamma: Whether gradients are taken of the pixels' square roots.
+        nbins: The orientation bins in a histogram, from 1 to 256.
+        gamma: Whether to apply gamma correction, by taking each pixel's square root.
         signed_gradient: Whether the bins cover 360 degrees, and not 180.
         win_sigma: The width of the Gaussian over a block. None, or OpenCV's -1, means (block width + block height) / 8.
-        l2hys_threshold: Where a block's values are clipped between its two normalisations.
+        l2hys_threshold: Where a block's values are clipped between its two normalizations.
         nlevels: The most levels in the pyramid of `hog_detect`, up to 1024.
     """
 

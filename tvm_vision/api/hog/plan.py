@@ -53,6 +53,6 @@ def plan_windows(
     return Plan(atlas, *grids_of(counts, (-pad_x, -pad_y), [win_stride] * len(levels), window, scales, starts))
 
 
-def _padding(wanted: Size, win_stride: Size, block_stride: Size) -> list[int]:
+def _padding(requested: Size, win_stride: Size, block_stride: Size) -> list[int]:
     steps = map(math.gcd, win_stride, block_stride)
-    return [-(-pad // step) * step for pad, step in zip(wanted, steps, strict=True)]
+    return [-(-pad // step) * step for pad, step in zip(requested, steps, strict=True)]

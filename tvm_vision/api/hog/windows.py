@@ -19,7 +19,7 @@ def hog(image: Array, params: HogParams = PEOPLE, *, win_stride: Size | None = N
     """The descriptor of every window, equal to those of OpenCV's `HOGDescriptor.compute`.
 
     Args:
-        image: uint8 [H, W], or [H, W, C] in grey, BGR or BGRA, or a batch [B, H, W, C].
+        image: uint8 [H, W], or [H, W, C] in gray, BGR or BGRA, or a batch [B, H, W, C].
         params: The descriptor's geometry. The default is that of OpenCV's people detector.
         win_stride: The pixels from one window to the next, as (x, y). None means the block stride.
         order: With "columns", as in OpenCV, a descriptor runs over `[block x][block y][cell x][cell y][bin]`. With
@@ -55,7 +55,7 @@ def hog_scores(image: Array, svm: Constant, params: HogParams = PEOPLE, *, win_s
 
 
 def _as_batch(place: Place, image: Array) -> tuple[Array, bool]:
-    """The images as [B, H, W, C], and whether they came so."""
+    """The images as [B, H, W, C], and whether they were given as a batch."""
     image, _ = checks.tensor(place, "image", image, ("uint8",))
     shape = tuple(image.shape)
     if len(shape) not in (2, 3, 4):
@@ -68,7 +68,7 @@ def structural_options(params: HogParams, win_stride: Size | None, channels: int
     if not isinstance(params, HogParams):
         raise TypeError(f"params: expected HogParams, got {type(params).__name__}")
     if channels not in (1, 3, 4):
-        raise ValueError(f"image: expected 1, 3 or 4 channels last, got {channels}; a grey batch is [B, H, W, 1]")
+        raise ValueError(f"image: expected 1, 3 or 4 channels last, got {channels}; a gray batch is [B, H, W, 1]")
     return _structure(
         params, params.block_stride if win_stride is None else side_pair("win_stride", win_stride), int(channels)
     )
@@ -84,8 +84,9 @@ def _structure(params: HogParams, win_stride: tuple[int, int], channels: int) ->
 def take_svm(place: Place, svm: Any, params: HogParams) -> tuple[Array, str]:
     """Checks an SVM, and returns it as [D + 1] with the name of its type."""
     svm, dtype = checks.constant(place, "svm", svm, "float32", checks.FLOATS)
-    shape, size = tuple(svm.shape), params.descriptor_size
-    # OpenCV's own detectors have come as a column.
+    shape = tuple(svm.shape)
+    size = params.descriptor_size
+    # Some versions of OpenCV return their detectors as a column.
     if shape in ((size + 1, 1), (1, size + 1)):
         return checks.reshaped(place, svm, (size + 1,)), dtype
     if len(shape) != 1 or checks.differ(shape[0], size + 1):

@@ -1,1 +1,1 @@
-"""Non-maximum suppression: greedy, soft and per class."""
+"""Non-maximum suppression (NMS): greedy, soft and per class."""

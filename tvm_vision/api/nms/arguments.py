@@ -10,7 +10,7 @@ from tvm_vision.runtime.signature import MAX_ELEMENTS
 from .. import checks
 
 NO_THRESHOLD = math.nan
-"""For scores, because even -inf would shut one out."""
+"""The score threshold that every number passes. -inf would exclude a score of -inf."""
 
 
 def selection(iou: Any, score: Any, max_per_class: Any, max_output: Any) -> tuple[float, float, int, int]:

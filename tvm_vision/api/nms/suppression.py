@@ -26,21 +26,21 @@ def nms(
     box_format: BoxFormat = "xyxy",
     offset: Offset = 0,
 ) -> Trimmed:
-    """Greedy non-maximum suppression: goes through the boxes by falling score, and keeps each that is not suppressed.
+    """Greedy non-maximum suppression: in order of descending score, keeps each bounding box that is not suppressed.
 
     Args:
         boxes: [N, 4], of any float or integer type. Rotated boxes are [N, 5].
         scores: Floats [N]. A box whose score is NaN is never kept.
         iou_threshold: A kept box suppresses another when their IoU is `>` this, which is at least 0.
-        score_threshold: Only scores `>` this take part. None sets no threshold.
+        score_threshold: Only boxes whose score is `>` this are candidates. None sets no threshold.
         max_output: The most boxes to keep. None sets no limit.
-        box_format: A box is two corners, or its top left corner and size, or its centre and size. "cxcywhr" is a
-            rotated box: its centre, its size, and an angle in degrees counter-clockwise.
+        box_format: A box is two corners, or its top left corner and size, or its center and size. "cxcywhr" is a
+            rotated box: its center, its size, and an angle in degrees counter-clockwise.
         offset: Added to widths and heights. R-CNN code, whose corners are pixels inside the box, uses 1.
 
     Returns:
-        int64 [K]: the indices of the kept boxes, by falling score and then lower index. K depends on the data, so the
-        call waits for the GPU.
+        int64 [K]: the indices of the kept boxes, by descending score and then lower index. K depends on the data, so
+        the call synchronizes with the GPU.
     """
     return _suppress(boxes, scores, (), iou_threshold, score_threshold, max_output, box_format, offset)
 
@@ -64,7 +64,7 @@ def batched_nms(
         boxes, scores, iou_threshold, score_threshold, max_output, box_format, offset: As in `nms`.
 
     Returns:
-        int64 [K], as from `nms`: the kept boxes of all labels together, by falling score.
+        int64 [K], as from `nms`: the kept boxes of all labels together, by descending score.
     """
     return _suppress(boxes, scores, (idxs,), iou_threshold, score_threshold, max_output, box_format, offset)
 
@@ -83,7 +83,7 @@ def multiclass_nms(
     box_format: BoxFormat = "xyxy",
     offset: Offset = 0,
 ) -> Detections:
-    """`nms` in every class of every image of a batch. The results have a fixed shape, so the call does not wait.
+    """`nms` in every class of every image of a batch. Shapes are fixed, so the call never synchronizes.
 
     Args:
         boxes: [B, N, 4] of any float or integer type, or [B, N, C, 4] with a box for each class. Rotated boxes have
@@ -96,7 +96,7 @@ def multiclass_nms(
         iou_threshold, score_threshold, box_format, offset: As in `nms`.
 
     Returns:
-        Each image's best M kept boxes, by falling score, then lower box index, then lower class.
+        Each image's best M kept boxes, by descending score, then lower box index, then lower class.
     """
     place = place_of(boxes, "boxes")
     boxes, box_dtype = checks.tensor(place, "boxes", boxes, checks.NUMBERS)
@@ -127,19 +127,20 @@ def _suppress(
     labels: tuple[Array, ...],
     iou: Any,
     score: Any,
-    most: Any,
+    max_output: Any,
     box_format: str,
     offset: int,
 ) -> Array:
     place = place_of(boxes, "boxes")
     boxes, box_dtype = checks.tensor(place, "boxes", boxes, checks.NUMBERS)
     scores, score_dtype = checks.tensor(place, "scores", scores, checks.FLOATS)
-    if boxes.shape == (0,):  # As an empty list of boxes becomes.
+    if boxes.shape == (0,):  # An empty list arrives with this shape.
         boxes = place.reshape(boxes, (0, box_columns(box_format)))
     options = {"box_dtype": box_dtype, "score_dtype": score_dtype, "box_format": box_format, "offset": offset}
-    iou, most = checks.real("iou_threshold", iou, 0.0), checks.limit("max_output", most)
+    iou = checks.real("iou_threshold", iou, 0.0)
+    max_output = checks.limit("max_output", max_output)
     score = NO_THRESHOLD if score is None else checks.real("score_threshold", score)
     if not labels:
-        return runner(place, "nms", options).run_trimmed((boxes, scores, iou, score, most))
+        return runner(place, "nms", options).run_trimmed((boxes, scores, iou, score, max_output))
     idxs, options["idx_dtype"] = checks.tensor(place, "idxs", labels[0], checks.ORDERED)
-    return runner(place, "batched_nms", options).run_trimmed((boxes, scores, idxs, iou, score, most))
+    return runner(place, "batched_nms", options).run_trimmed((boxes, scores, idxs, iou, score, max_output))

@@ -1,4 +1,4 @@
-"""What follows the layers of two-stage and dense detectors."""
+"""Post-processing for two-stage and dense detectors."""
 
 import math
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from ..kinds import Array, Constant, Detached
 from ..nms.arguments import selection
 from ..registry import operator
 
-_MOST_LEVELS = 16
+_MAX_LEVELS = 16
 
 
 @operator
 def decode_boxes(
     deltas: Detached, anchors: Detached, *, weights: Sequence[float] = (1, 1, 1, 1), image_wh: Constant | None = None
 ) -> Array:
-    """Moves and scales anchors, as torchvision's `BoxCoder.decode` does. A side grows at most 62.5 times.
+    """Applies box regression to anchors, as torchvision's `BoxCoder.decode` does. A side grows at most 62.5 times.
 
     Args:
         deltas: Floats [..., 4]: dx and dy in units of the anchor's size, and the logarithms dw and dh of its growth.
@@ -38,7 +38,8 @@ def decode_boxes(
     place = place_of(deltas, "deltas")
     deltas, dtype = _detached(place, "deltas", deltas)
     anchors, anchor_dtype = _detached(place, "anchors", anchors, checks.NUMBERS)
-    shape, options = tuple(deltas.shape), {"dtype": dtype, "anchor_dtype": anchor_dtype}
+    shape = tuple(deltas.shape)
+    options = {"dtype": dtype, "anchor_dtype": anchor_dtype}
     arrays = map(place.reshape, (deltas, anchors), _three_axes(shape, tuple(anchors.shape)))
     arguments = [*arrays, *_weights(weights)]
     if image_wh is not None:
@@ -72,7 +73,7 @@ def fpn_proposal(
         anchors: [N, 4] as x1, y1, x2, y2, in the order of torchvision's `AnchorGenerator`: by level, row, column and
             anchor.
         image_wh: The (width, height) to clip boxes to, or [B, 2] with one for each image.
-        score_threshold: A box whose score, the sigmoid of its logit, is `<` this is dropped.
+        score_threshold: A box is kept if its score, the sigmoid of its logit, is `>=` this, as in torchvision.
         min_size: A box with a side `<` this, after clipping, is dropped.
         top_k: How many of each level's best anchors are decoded. None means all.
         max_output: How many rows each image has in the results.
@@ -80,17 +81,18 @@ def fpn_proposal(
         iou_threshold: As in `nms`.
 
     Returns:
-        Each image's proposals, by falling logit, then lower level, then lower position in that level's `logits`.
+        Each image's proposals, by descending logit, then lower level, then lower position in that level's `logits`.
     """
-    if not isinstance(logits, (list, tuple)) or not 1 <= len(logits) <= _MOST_LEVELS:
-        raise TypeError(f"logits: expected a list of 1 to {_MOST_LEVELS} arrays, got {_brief(logits)}")
+    if not isinstance(logits, (list, tuple)) or not 1 <= len(logits) <= _MAX_LEVELS:
+        raise TypeError(f"logits: expected a list of 1 to {_MAX_LEVELS} arrays, got {_brief(logits)}")
     if not isinstance(deltas, (list, tuple)) or len(deltas) != len(logits):
         raise TypeError(f"deltas: expected a list of {len(logits)} arrays, like logits, got {_brief(deltas)}")
     place = place_of(logits[0], "logits[0]")
-    dtype, arguments = checks.tensor(place, "logits[0]", logits[0], checks.FLOATS)[1], []
-    for i, (own_logits, own_deltas) in enumerate(zip(logits, deltas, strict=True)):
-        arguments.append(checks.tensor(place, f"logits[{i}]", own_logits, (dtype,))[0])
-        arguments.append(checks.tensor(place, f"deltas[{i}]", own_deltas, (dtype,))[0])
+    dtype = checks.tensor(place, "logits[0]", logits[0], checks.FLOATS)[1]
+    arguments = []
+    for i, (level_logits, level_deltas) in enumerate(zip(logits, deltas, strict=True)):
+        arguments.append(checks.tensor(place, f"logits[{i}]", level_logits, (dtype,))[0])
+        arguments.append(checks.tensor(place, f"deltas[{i}]", level_deltas, (dtype,))[0])
     anchors, anchor_dtype = checks.tensor(place, "anchors", anchors, checks.NUMBERS)
     sizes, size_dtype = image_sizes(place, image_wh)
     arguments += (
@@ -127,19 +129,20 @@ def rcnn_detect(
         logits: Floats [B * N, C], a row for each proposal. Scores are their softmax, and class 0 is the background.
         deltas: [B * N, 4C], of the same type: dx, dy, dw, dh for each class.
         proposals: [B, N, 4] as x1, y1, x2, y2.
-        count: Integers [B]: how many of each image's proposals take part. None means all.
+        count: Integers [B]: how many of each image's proposals are valid. None means all.
         image_wh, min_size: As in `fpn_proposal`.
         weights: As in `decode_boxes`.
         score_threshold, iou_threshold, max_output: As in `multiclass_nms`.
 
     Returns:
-        Each image's detections, best first. `classes` start at 1, and `indices` count through the image's proposals.
+        Each image's detections, best first. `classes` start at 1, and `indices` refer to the image's proposals.
     """
     place = place_of(logits, "logits")
     logits, dtype = _detached(place, "logits", logits)
     deltas, _ = _detached(place, "deltas", deltas, (dtype,))
     proposals, box_dtype = _detached(place, "proposals", proposals, checks.NUMBERS)
-    arguments, count_dtype = [logits, deltas, proposals], "int32"
+    arguments = [logits, deltas, proposals]
+    count_dtype = "int32"
     if count is not None:
         count, count_dtype = checks.constant(place, "count", count, "int32", checks.INTEGERS)
         arguments.append(count)
@@ -181,23 +184,24 @@ def dense_detect(
         anchors: [N, 4] as x1, y1, x2, y2.
         centerness: FCOS's logits [B, N, 1], of the same type. With them, a score is the geometric mean of two sigmoids.
         level_sizes: How many of the N anchors each of up to 16 levels has. None makes them one level.
-        activation: With "sigmoid", the best `top_k` scores of each level take part. With "softmax", as in SSD, those of
-            each class do, class 0 is the background, and there are no levels and no centerness.
-        coding: "deltas" are those of `decode_boxes`. "distances", as in FCOS, run from the anchor's centre to the left,
+        activation: With "sigmoid", NMS gets the `top_k` best scores of each level. With "softmax", as in SSD, it gets
+            those of each class, class 0 is the background, and there are no levels and no centerness.
+        coding: "deltas" are those of `decode_boxes`. "distances", as in FCOS, run from the anchor's center to the left,
             top, right and bottom sides, in units of the anchor's size.
-        top_k: How many scores of a level or a class take part. None means all.
+        top_k: How many scores of a level or a class go into NMS. None means all.
         image_wh: As in `fpn_proposal`.
         weights: As in `decode_boxes`.
         score_threshold, iou_threshold, max_output: As in `multiclass_nms`.
 
     Returns:
-        Each image's detections, best first. `indices` count through the anchors.
+        Each image's detections, best first. `indices` refer to the anchors.
     """
     place = place_of(logits, "logits")
     logits, dtype = _detached(place, "logits", logits)
     deltas, _ = _detached(place, "deltas", deltas, (dtype,))
     anchors, anchor_dtype = _detached(place, "anchors", anchors, checks.NUMBERS)
-    arguments, levels = [logits, deltas, anchors], _level_sizes(level_sizes)
+    arguments = [logits, deltas, anchors]
+    levels = _level_sizes(level_sizes)
     if checks.choice("activation", activation) == "softmax" and (levels or centerness is not None):
         raise ValueError(f"{'level_sizes' if levels else 'centerness'}: expected None with activation='softmax'")
     if centerness is not None:
@@ -221,7 +225,7 @@ def dense_detect(
 
 @operator
 def heatmap_keypoints(heatmaps: Detached, boxes: Detached) -> Array:
-    """Where each heatmap peaks, once it is enlarged bicubically to the pixels of its box, as in Keypoint R-CNN.
+    """The peak of each heatmap, after bicubic upsampling to the size of its box, as in Keypoint R-CNN.
 
     A side counts as at least 1 pixel. One that is longer than 4096 is searched at 4096 evenly spaced points.
 
@@ -258,8 +262,8 @@ def _weights(weights: Any) -> list[float]:
 def _level_sizes(sizes: Any) -> list[int]:
     if sizes is None:
         return []
-    if not checks.is_host_value(sizes) or len(sizes) > _MOST_LEVELS:
-        raise TypeError(f"level_sizes: expected a list of up to {_MOST_LEVELS} integers, got {_brief(sizes)}")
+    if not checks.is_host_value(sizes) or len(sizes) > _MAX_LEVELS:
+        raise TypeError(f"level_sizes: expected a list of up to {_MAX_LEVELS} integers, got {_brief(sizes)}")
     return [checks.integer("level_sizes", size) for size in sizes]
 
 

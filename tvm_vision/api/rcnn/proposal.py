@@ -46,7 +46,7 @@ def proposal(
         rpn_pre_nms_top_n: How many of each image's best boxes go into NMS. 0 or -1 means all.
         rpn_post_nms_top_n: How many rows each image has in the results.
         rpn_min_size: A box with a side below this times the image's scale gets the score -1.
-        iou_loss: Whether `bbox_pred` moves an anchor's corners, in place of its centre and size.
+        iou_loss: Whether `bbox_pred` moves an anchor's corners, in place of its center and size.
 
     Returns:
         Each image's proposals, best first.
@@ -54,9 +54,11 @@ def proposal(
     place = place_of(cls_prob, "cls_prob")
     cls_prob, dtype = checks.tensor(place, "cls_prob", cls_prob, checks.FLOATS)
     bbox_pred, _ = checks.tensor(place, "bbox_pred", bbox_pred, (dtype,))
-    wide, stride = checks.compute_type(dtype), int(checks.integer("feature_stride", feature_stride, 1))
-    im_info, info_dtype = checks.constant(place, "im_info", im_info, wide)
-    scales, ratios = _positive("scales", scales), _positive("ratios", ratios)
+    compute_dtype = checks.compute_type(dtype)
+    stride = int(checks.integer("feature_stride", feature_stride, 1))
+    im_info, info_dtype = checks.constant(place, "im_info", im_info, compute_dtype)
+    scales = _positive("scales", scales)
+    ratios = _positive("ratios", ratios)
     for name, shape, values in (("cls_prob", cls_prob.shape, 2), ("bbox_pred", bbox_pred.shape, 4)):
         if len(shape) != 4 or checks.differ(shape[1], channels := values * len(scales) * len(ratios)):
             checks.check_shape(name, shape, ("B", f"{values}A", "H", "W"))
@@ -69,7 +71,7 @@ def proposal(
         cls_prob,
         bbox_pred,
         im_info,
-        base_anchors(scales, ratios, stride, wide),
+        base_anchors(scales, ratios, stride, compute_dtype),
         float(stride),
         checks.real("threshold", threshold, 0),
         checks.limit("rpn_pre_nms_top_n", None if takes_all else rpn_pre_nms_top_n),
@@ -90,8 +92,8 @@ def base_anchors(scales: tuple[float, ...], ratios: tuple[float, ...], stride: i
         width = math.floor(math.sqrt(math.floor(np.float32(stride * stride) / ratio)) + 0.5)
         height = math.floor(width * ratio + 0.5)
         for scale in scales:
-            reach = np.array([width * scale - 1, height * scale - 1]) / 2
-            anchors.append((stride - 1) / 2 + np.concatenate([-reach, reach]))
+            half_size = np.array([width * scale - 1, height * scale - 1]) / 2
+            anchors.append((stride - 1) / 2 + np.concatenate([-half_size, half_size]))
     return np.array(anchors, dtype)
 
 

@@ -1,4 +1,4 @@
-"""The parts of two-stage detectors that work box by box: pooling features, and pasting masks."""
+"""The per-box operators of two-stage detectors: RoIAlign, and mask pasting."""
 
 import functools
 import itertools
@@ -16,12 +16,12 @@ from ..kinds import Array, Detached, Size
 from ..registry import operator
 
 _LIST_LENGTHS = (1, 4, 16, 64)
-"""A list of boxes is filled up to the next of these, so that few variants serve all lengths."""
-_MOST_LEVELS = 8
+"""A list of boxes is padded to the next of these lengths, so that a few variants serve all lengths."""
+_MAX_LEVELS = 8
 _PLAIN_NUMBERS = frozenset((int, float))
-_MOST_SAMPLES = 1024
+_MAX_SAMPLES = 1024
 _LEVEL_MARGIN = 1e-6
-"""Of a level, so that rounding cannot keep a box of exactly a level's size off it."""
+"""torchvision's `eps`, in levels: rounding must not move a box of exactly a level's size to the one below."""
 
 
 @operator
@@ -43,7 +43,7 @@ def roi_align(
         spatial_scale: What a box is multiplied by, to be in the cells of `input`.
         sampling_ratio: The samples along each side of a bin, up to 1024. With 0 or less, it is the bin's size in
             cells, rounded up.
-        aligned: Whether boxes move by half a cell, so that cell i covers i to i + 1. If not, a box is made at least
+        aligned: Whether boxes shift by half a cell, so that cell i covers i to i + 1. If not, a box is made at least
             one cell wide and high.
 
     Returns:
@@ -87,8 +87,8 @@ def multiscale_roi_align(
     """
     if not isinstance(features, (list, tuple)):
         raise TypeError(f"features: expected a list of arrays, got {type(features).__name__}")
-    if not 0 < (levels := len(features)) <= _MOST_LEVELS:
-        raise ValueError(f"features: expected a list of 1 to {_MOST_LEVELS} arrays, got {levels}")
+    if not 0 < (levels := len(features)) <= _MAX_LEVELS:
+        raise ValueError(f"features: expected a list of 1 to {_MAX_LEVELS} arrays, got {levels}")
     place = place_of(features[0], "features[0]")
     checks.detached("features", features)
     maps, dtype = _of_one_type(place, "features", features, checks.FLOATS)
@@ -97,18 +97,18 @@ def multiscale_roi_align(
         raise ValueError(f"scales: expected a list of {levels} numbers, one for each of features, got {scales!r}")
     rule = *scales, canonical_scale, canonical_level
     is_plain = _PLAIN_NUMBERS.issuperset(map(type, rule))
-    scalars = *(_remembered_levels if is_plain else _levels)(*rule), *_grid(output_size, sampling_ratio, aligned)
+    scalars = *(_cached_levels if is_plain else _levels)(*rule), *_grid(output_size, sampling_ratio, aligned)
     options = {"dtype": dtype, **options, "levels": levels}
     return runner(place, "multiscale_roi_align", options).run((*maps, *given, *scalars))[0]
 
 
 @operator
 def paste_masks(masks: Detached, boxes: Array, image_wh: Size, *, threshold: float | None = None) -> Array:
-    """Stretches each small mask over its box in an image of zeros, as torchvision's `paste_masks_in_image` does.
+    """Resizes each small mask to its box in an image of zeros, as torchvision's `paste_masks_in_image` does.
 
     Args:
-        masks: Floats [K, M, M].
-        boxes: [K, 4] as x1, y1, x2, y2 in the image's pixels. One that is flipped or not finite covers nothing.
+        masks: Floats [K, h, w].
+        boxes: [K, 4] as x1, y1, x2, y2 in the image's pixels. One that is inverted or not finite covers nothing.
         image_wh: The (width, height) of the image.
         threshold: If it is given, the result says where a mask is `>` this. It may not be negative.
 
@@ -119,9 +119,13 @@ def paste_masks(masks: Detached, boxes: Array, image_wh: Size, *, threshold: flo
     checks.detached("masks", masks)
     masks, dtype = checks.tensor(place, "masks", masks, checks.FLOATS)
     boxes, box_dtype = list_of_boxes(place, "boxes", boxes, "xyxy")
-    cut = () if threshold is None else (checks.real("threshold", threshold, 0),)
-    options = {"dtype": dtype, "box_dtype": box_dtype, "has_threshold": bool(cut)}
-    return runner(place, "paste_masks", options).run((masks, boxes, *checks.size_pair("image_wh", image_wh), *cut))[0]
+    thresholds = () if threshold is None else (checks.real("threshold", threshold, 0),)
+    options = {"dtype": dtype, "box_dtype": box_dtype, "has_threshold": bool(thresholds)}
+    if len(masks.shape) == 3 and masks.shape[1] != masks.shape[2]:
+        options["square"] = False
+    return runner(place, "paste_masks", options).run(
+        (masks, boxes, *checks.size_pair("image_wh", image_wh), *thresholds)
+    )[0]
 
 
 def _of_one_type(place: Place, name: str, arrays: Sequence[Array], dtypes: Sequence[str]) -> tuple[list[Array], str]:
@@ -149,10 +153,8 @@ def _boxes(place: Place, boxes: Any) -> tuple[Sequence[Any], dict[str, Any]]:
         return (boxes,), {"box_dtype": dtype, "lists": 0, "padded": len(shape) == 3}
     if (count := len(boxes)) > _LIST_LENGTHS[-1]:
         raise ValueError(f"boxes: expected a list of at most {_LIST_LENGTHS[-1]} arrays, or one [K, 5], got {count}")
-    (given, dtype), length = (
-        _of_one_type(place, "boxes", boxes, checks.NUMBERS),
-        next(n for n in _LIST_LENGTHS if n >= count),
-    )
+    given, dtype = _of_one_type(place, "boxes", boxes, checks.NUMBERS)
+    length = next(n for n in _LIST_LENGTHS if n >= count)
     return (*given, *given[:1] * (length - count), count), {"box_dtype": dtype, "lists": length, "padded": False}
 
 
@@ -161,14 +163,15 @@ def _grid(size: Any, sampling_ratio: Any, aligned: Any) -> tuple[int, int, int, 
     if len(sides) != 2:
         raise TypeError(f"output_size: expected (height, width) or one number, got {size!r}")
     height, width = checks.integer("output_size", sides[0], 1), checks.integer("output_size", sides[1], 1)
-    ratio = checks.integer("sampling_ratio", sampling_ratio, -_MOST_SAMPLES, _MOST_SAMPLES)
+    ratio = checks.integer("sampling_ratio", sampling_ratio, -_MAX_SAMPLES, _MAX_SAMPLES)
     return height, width, ratio, checks.flag("aligned", aligned)
 
 
 def _levels(*rule: Any) -> tuple[Any, ...]:
     """A module's scales, `second_area` and `last_level`, from the scales and the canonical scale and level."""
     scales = [checks.real("scales", scale) for scale in rule[:-2]]
-    side, level = checks.real("canonical_scale", rule[-2]), checks.integer("canonical_level", rule[-1], -64, 64)
+    side = checks.real("canonical_scale", rule[-2])
+    level = checks.integer("canonical_level", rule[-1], -64, 64)
     if not all(2.0**64 > finer >= coarser > 2.0**-64 for finer, coarser in itertools.pairwise((scales[0], *scales))):
         raise ValueError(f"scales: expected positive numbers from the largest to the smallest, got {scales}")
     if not (checks.is_traced(side) or 0 < side < 2.0**64):
@@ -180,4 +183,4 @@ def _levels(*rule: Any) -> tuple[Any, ...]:
     return *scales, side * side, last - first
 
 
-_remembered_levels = functools.lru_cache(maxsize=64, typed=True)(_levels)
+_cached_levels = functools.lru_cache(maxsize=64, typed=True)(_levels)

@@ -37,14 +37,15 @@ def integral_image(
         dtype: The type of the table. Sums that do not fit an integer type wrap. By default, integers give int32 if no
             image of this shape and type can overflow it, and otherwise int64; floats give float64.
         channels_last: Whether `x` is [..., H, W, C], with each channel summed by itself as in OpenCV. It has to be
-            given where the last of three or more axes has size 3 or 4, which could be a width or colours.
+            given where the last of three or more axes has size 3 or 4, which could be a width or channels.
 
     Returns:
         [..., H + 1, W + 1], or with `channels_last` [..., H + 1, W + 1, C].
     """
     place = place_of(x, "x")
     x, x_dtype = checks.tensor(place, "x", x, checks.ORDERED)
-    shape, squared = x.shape, checks.flag("squared", squared)
+    shape = x.shape
+    squared = checks.flag("squared", squared)
     channels_last = _has_channels_last(shape, channels_last)
     if len(shape) < (axes := 2 + channels_last):
         raise ValueError(f"x: expected shape [..., H, W{', C' * channels_last}], got {list(shape)}")

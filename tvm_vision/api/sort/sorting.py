@@ -44,7 +44,7 @@ def sort(
         x, axis, descending, index_dtype, dim: As in `argsort`.
 
     Returns:
-        The values and their indices, both in the shape of `x`. In PyTorch the values have a gradient.
+        The values and their indices, both in the shape of `x`. In PyTorch the values are differentiable.
     """
     return Sorted(*_sort("sort", x, axis, dim, None, checks.flag("descending", descending), index_dtype))
 
@@ -57,18 +57,18 @@ def topk(
 
     Args:
         k: From 0 to the length of the axis.
-        largest: Whether to take the largest values, in falling order, or the smallest, in rising order.
+        largest: Whether to take the largest values, in descending order, or the smallest, in ascending order.
         x, axis, index_dtype, dim: As in `argsort`.
 
     Returns:
-        The values and their indices, in the shape of `x` with `k` along the axis. In PyTorch the values have a
-        gradient.
+        The values and their indices, in the shape of `x` with `k` along the axis. In PyTorch the values are
+        differentiable.
     """
     return Sorted(*_sort("topk", x, axis, dim, checks.integer("k", k), checks.flag("largest", largest), index_dtype))
 
 
 def _sort(
-    name: str, x: Array, axis: int, dim: int | None, k: int | None, falling: bool, index_dtype: Any
+    name: str, x: Array, axis: int, dim: int | None, k: int | None, descending: bool, index_dtype: Any
 ) -> list[Array]:
     place = place_of(x, "x")
     x, dtype = checks.tensor(place, "x", x, checks.ORDERED)
@@ -80,12 +80,14 @@ def _sort(
         raise ValueError(f"k: expected at most {shape[axis]}, the length of axis {axis}, got {k}")
     if type(index_dtype) is not str:
         index_dtype = checks.dtype_name(index_dtype)
-    scalars = (falling,) if k is None else (k, falling)
+    scalars = (descending,) if k is None else (k, descending)
     options = {"dtype": dtype, "index_dtype": index_dtype, "rank": rank}
     if rank <= 2 and axis == rank - 1:
         return runner(place, name, options).run((x, *scalars))
 
-    before, length, after = tuple(shape[:axis]), shape[axis], tuple(shape[axis + 1 :])
+    before = tuple(shape[:axis])
+    length = shape[axis]
+    after = tuple(shape[axis + 1 :])
     flat = (math.prod(before), length, math.prod(after)) if after else (math.prod(before), length)
     results = runner(place, name, options | {"rank": len(flat)}).run((place.reshape(x, flat), *scalars))
     return [place.reshape(result, (*before, result.shape[1], *after)) for result in results]

@@ -19,10 +19,11 @@ from ..kinds import Array, Constant, Constants, Size
 from ..nms.arguments import class_list, selection
 from ..registry import operator
 
-_MOST_ANCHOR_SCALARS = 48
+_MAX_ANCHOR_SCALARS = 48
+"""Up to this many anchor values are kernel arguments, which saves an upload. Four heads of six anchors fit."""
 
 _Anchors = tuple[Sequence[Sequence[Any]], tuple[int, ...], str | None]
-"""For each head, the arguments that hold its anchors. Then how many anchors each has, and the arrays' type."""
+"""Each head's anchor arguments, each head's number of anchors, and the arrays' dtype."""
 
 
 @operator
@@ -44,7 +45,7 @@ def region(
         activation: What turns the classes' logits into probabilities.
         object_threshold: A box whose objectness is `<` this gets class scores of 0.
         class_threshold: A class score that is `<=` this becomes 0.
-        scale_xy: Widens the range of a centre about the middle of its cell, as Darknet's `scale_x_y` does.
+        scale_xy: Widens the range of a center about the middle of its cell, as Darknet's `scale_x_y` does.
         layout: With "NHWC", `x` is [B, H, W, A*(5+C)].
 
     Returns:
@@ -93,7 +94,7 @@ def yolo_detect(
         input_wh: The (width, height) of the network's input.
         image_wh: The (width, height) of the original images, or [B, 2] with one for each. With it, boxes are in those
             images' pixels. With None, they are in input pixels.
-        scale_xy: That of `region`: one number, or one for each head. None is 1, or 2 with `decode="v5"`.
+        scale_xy: As for `region`: one number, or one for each head. None is 1, or 2 with `decode="v5"`.
         decode: How logits become a box: "darknet" for YOLOv2 to v4, and "v5" for YOLOv5 and v7. Darknet's
             `new_coords=1` is "v5" with `activated`.
         score_mode: A score is objectness times the class's probability, or that probability alone, or objectness alone,
@@ -101,15 +102,15 @@ def yolo_detect(
         clip: Whether boxes are clipped to the image, or without `image_wh` to the input. It is done after NMS.
         activated: Whether the network has already applied its sigmoids and its softmax.
         num_classes: How many of the channels that follow a box are class scores. Any after them, such as a mask's
-            coefficients, are left alone. None means all.
-        classes: The numbers of the classes to keep. None keeps all. Where a box has only its best class, that is
+            coefficients, are ignored. None means all.
+        classes: The indices of the classes to keep. None keeps all. Where a box has only its best class, that is
             chosen first, among all classes.
         activation: As in `region`.
         letterbox: As in `unletterbox`.
         score_threshold, iou_threshold, max_output, class_agnostic, multi_label: As in `multiclass_nms`.
 
     Returns:
-        Each image's detections, best first. `indices` counts through the heads in order, each in the row order of
+        Each image's detections, best first. `indices` runs through the heads in order, each in the row order of
         `region`.
     """
     if not isinstance(heads, (list, tuple)) or not heads:
@@ -120,7 +121,8 @@ def yolo_detect(
         scales = [checks.real("scale_xy", scale) for scale in _for_each_head("scale_xy", scale_xy, heads)]
     else:
         scales = [checks.real("scale_xy", scale_xy)] * len(heads)
-    place, anchors = place_of(heads[0], "heads[0]"), _for_each_head("anchors", anchors, heads)
+    place = place_of(heads[0], "heads[0]")
+    anchors = _for_each_head("anchors", anchors, heads)
     arguments: list[Any] = []
     first, dtype = checks.tensor(place, "heads[0]", heads[0], checks.FLOATS)
     tables, counts, anchor_dtype = _anchor_scalars(place, anchors) or _anchor_arrays(place, anchors, dtype)
@@ -128,7 +130,7 @@ def yolo_detect(
         arguments.append(checks.tensor(place, f"heads[{i}]", head, (dtype,))[0] if i else first)
         arguments += tables[i]
         arguments.append(scales[i])
-    sizes, placing = placement(place, input_wh, image_wh, letterbox, clip)
+    sizes, placement_options = placement(place, input_wh, image_wh, letterbox, clip)
     arguments += sizes + selection(iou_threshold, score_threshold, None, max_output)
     options = {
         "anchor_counts": counts,
@@ -139,11 +141,11 @@ def yolo_detect(
         "decode": decode,
         "score_mode": score_mode,
         "class_agnostic": checks.flag("class_agnostic", class_agnostic),
-        **placing,
+        **placement_options,
     }
     options["multi_label"] = checks.flag("multi_label", multi_label)
     if classes is not None or num_classes is not None:
-        _narrow(place, arguments, options, classes, num_classes)
+        _add_class_filter(place, arguments, options, classes, num_classes)
     return Detections(*runner(place, "yolo_detect", options).run(arguments))
 
 
@@ -168,8 +170,8 @@ def yolox_detect(
 
     Args:
         output: Floats [B, N, 5+C]. A row holds a box, objectness and class probabilities.
-        strides: Those of the grids that the rows run over, each row by row. With None the network has decoded the boxes
-            to cx, cy, w, h in input pixels, as exported YOLOv5 and v7 models do.
+        strides: The stride of each grid that the rows run over, in row-major order. With None the network has decoded
+            the boxes to cx, cy, w, h in input pixels, as exported YOLOv5 and v7 models do.
         letterbox: As in `unletterbox`. With `image_wh` it has to be given, because these models differ: "top_left" for
             YOLOX, and "ultralytics" for YOLOv5 and v7.
         input_wh, image_wh, score_threshold, iou_threshold, max_output, clip, class_agnostic: As in `yolo_detect`.
@@ -188,7 +190,7 @@ def yolox_detect(
     options |= {"dtype": dtype, "strides": strides, "class_agnostic": checks.flag("class_agnostic", class_agnostic)}
     options["multi_label"] = checks.flag("multi_label", multi_label)
     if classes is not None or num_classes is not None:
-        _narrow(place, arguments, options, classes, num_classes)
+        _add_class_filter(place, arguments, options, classes, num_classes)
     return Detections(*runner(place, "yolox_detect", options).run(arguments))
 
 
@@ -226,7 +228,7 @@ def yolov8_detect(
     options |= {"dtype": dtype, "class_agnostic": checks.flag("class_agnostic", class_agnostic)}
     options["multi_label"] = checks.flag("multi_label", multi_label)
     if classes is not None or num_classes is not None:
-        _narrow(place, arguments, options, classes, num_classes)
+        _add_class_filter(place, arguments, options, classes, num_classes)
     return Detections(*runner(place, "yolov8_detect", options).run(arguments))
 
 
@@ -237,7 +239,7 @@ def _for_each_head(name: str, values: Any, heads: Sequence[Array]) -> Any:
 
 
 def _anchor_scalars(place: Place, anchors: Any) -> _Anchors | None:
-    """Ordinary anchors from the host as scalars, where the place prefers those."""
+    """The anchors as scalar arguments, if they are a small regular table on the host and the place prefers that."""
     is_on_host = type(anchors) is np.ndarray or (checks.is_host_value(anchors) and checks.is_host_value(anchors[0]))
     if not (place.prefers_scalars and is_on_host):
         return None
@@ -247,16 +249,18 @@ def _anchor_scalars(place: Place, anchors: Any) -> _Anchors | None:
     except (ValueError, TypeError, OverflowError):
         return None
     rows = table.reshape(heads, count * sides).tolist()
-    is_ordinary = sides == 2 and 0 < table.size <= _MOST_ANCHOR_SCALARS and math.hypot(*itertools.chain(*rows)) < 1e38
+    is_ordinary = sides == 2 and 0 < table.size <= _MAX_ANCHOR_SCALARS and math.hypot(*itertools.chain(*rows)) < 1e38
     return (rows, (count,) * heads, None) if is_ordinary else None
 
 
 def _anchor_arrays(place: Place, anchors: Sequence[Any], dtype: str) -> _Anchors:
-    tables, counts, first = [], [], None
+    tables = []
+    counts = []
+    first = None
     for i, given in enumerate(anchors):
-        table, own = checks.constant(place, f"anchors[{i}]", given, checks.compute_type(dtype))
-        if own != (first := first or own):
-            raise TypeError(f"anchors[{i}]: expected {first}, like the first, got {own}")
+        table, table_dtype = checks.constant(place, f"anchors[{i}]", given, checks.compute_type(dtype))
+        if table_dtype != (first := first or table_dtype):
+            raise TypeError(f"anchors[{i}]: expected {first}, like the first, got {table_dtype}")
         if len(shape := table.shape) != 2 or not (count := int(shape[0])):
             raise ValueError(f"anchors[{i}]: expected shape [A, 2] with at least one anchor, got {list(shape)}")
         tables.append([table])
@@ -264,8 +268,10 @@ def _anchor_arrays(place: Place, anchors: Sequence[Any], dtype: str) -> _Anchors
     return tables, tuple(counts), first
 
 
-def _narrow(place: Place, arguments: list[Any], options: dict[str, Any], classes: Any, num_classes: Any) -> None:
-    """Adds what chooses among the classes. A call that gives neither argument is spared the time."""
+def _add_class_filter(
+    place: Place, arguments: list[Any], options: dict[str, Any], classes: Any, num_classes: Any
+) -> None:
+    """Appends the class filter's arguments and options. Callers skip it if neither is given, to save time."""
     listed, dtype = class_list(place, classes)
     arguments += listed if num_classes is None else (*listed, checks.integer("num_classes", num_classes))
     options["class_dtype"] = dtype

@@ -10,10 +10,10 @@ from ..registry import operator
 
 @operator
 def prototype_masks(coefficients: Array, prototypes: Array, boxes: Array, input_wh: Size) -> Array:
-    """The masks of YOLACT and of YOLO's segmentation models, for boxes that have been chosen already.
+    """The instance masks of YOLACT and of YOLO's segmentation models, for boxes that are already selected.
 
-    A mask's logits are a weighted sum of the prototypes, and 0 outside its box. They are enlarged bilinearly, and the
-    mask is where they are `>` 0. `yolov8_segment` also chooses the boxes.
+    A mask's logits are a weighted sum of the prototypes, and 0 outside its box. They are upsampled bilinearly, and the
+    mask is where they are `>` 0. `yolov8_segment` also selects the boxes.
 
     Args:
         coefficients: Floats [K, P]: each mask's weights.

@@ -30,7 +30,7 @@ def yolov10_detect(
     """Detections from a model that needs no NMS: YOLOv10, YOLO26, or one that was exported with its NMS.
 
     Args:
-        output: Floats [B, N, 6]: x1, y1, x2, y2 in input pixels, a score and a class. Further columns are left alone.
+        output: Floats [B, N, 6]: x1, y1, x2, y2 in input pixels, a score and a class. Further columns are ignored.
             N is at most 65,536, and the rows may be in any order.
         input_wh, image_wh, score_threshold, max_output, clip, letterbox, classes: As in `yolo_detect`.
 
@@ -40,10 +40,10 @@ def yolov10_detect(
     place = place_of(output, "output")
     output, dtype = checks.tensor(place, "output", output, checks.FLOATS)
     sizes, options = placement(place, input_wh, image_wh, letterbox, clip)
-    _, threshold, _, most = selection(0.0, score_threshold, None, max_output)
+    _, threshold, _, limit = selection(0.0, score_threshold, None, max_output)
     listed, options["class_dtype"] = class_list(place, classes)
     options["dtype"] = dtype
-    return Detections(*runner(place, "yolov10_detect", options).run((output, *sizes, threshold, most, *listed)))
+    return Detections(*runner(place, "yolov10_detect", options).run((output, *sizes, threshold, limit, *listed)))
 
 
 @operator
@@ -65,7 +65,7 @@ def yolov8_segment(
 ) -> Segments:
     """Boxes and masks from the two outputs of a segmentation model: YOLOv8, YOLO11 or YOLO26.
 
-    A mask is where its weighted sum of the prototypes, enlarged bilinearly, is `>` 0 inside its box.
+    A mask is where its weighted sum of the prototypes, upsampled bilinearly, is `>` 0 inside its box.
 
     Args:
         output: Floats [B, 4+C+P, N]: cx, cy, w, h in input pixels, the class scores, and the prototypes' weights.
@@ -73,9 +73,9 @@ def yolov8_segment(
         image_wh: The (width, height) of all the original images, and so of the masks. With None, boxes and masks are
             in input pixels.
         max_output: M: how many rows each image has in the results. Each takes a byte for every pixel.
-        nms_free: Whether the model has chosen its boxes itself, as YOLO26 does. `output` then has the rows of
+        nms_free: Whether the model is end-to-end, and needs no NMS, like YOLO26. `output` then has the rows of
             `yolov10_detect` with the further numbers after the class, and `iou_threshold`, `class_agnostic` and
-            `multi_label` have no part.
+            `multi_label` have no effect.
         input_wh, score_threshold, iou_threshold, clip, letterbox, class_agnostic, multi_label, classes: As in
             `yolo_detect`.
 
@@ -85,12 +85,13 @@ def yolov8_segment(
     place = place_of(output, "output")
     output, dtype = checks.tensor(place, "output", output, checks.FLOATS)
     prototypes = checks.tensor(place, "prototypes", prototypes, (dtype,))[0]
-    sizes, placing = placement(place, input_wh, None, letterbox, clip)
+    sizes, placement_options = placement(place, input_wh, None, letterbox, clip)
     if image_wh is not None:
-        sizes, placing = (*checks.size_pair("image_wh", image_wh), *sizes), {"letterbox": letterbox}
-    listed, options = _choosing(place, dtype, nms_free, class_agnostic, multi_label, classes)
+        sizes = (*checks.size_pair("image_wh", image_wh), *sizes)
+        placement_options = {"letterbox": letterbox}
+    listed, options = _selection_options(place, dtype, nms_free, class_agnostic, multi_label, classes)
     arguments = output, prototypes, *sizes, *selection(iou_threshold, score_threshold, None, max_output), *listed
-    return Segments(*runner(place, "yolov8_segment", options | placing).run(arguments))
+    return Segments(*runner(place, "yolov8_segment", options | placement_options).run(arguments))
 
 
 @operator
@@ -127,11 +128,11 @@ def yolov8_pose(
     place = place_of(output, "output")
     output, dtype = checks.tensor(place, "output", output, checks.FLOATS)
     points, numbers = checks.size_pair("keypoint_shape", keypoint_shape)
-    sizes, placing = placement(place, input_wh, image_wh, letterbox, clip)
-    listed, options = _choosing(place, dtype, nms_free, class_agnostic, multi_label, classes)
+    sizes, placement_options = placement(place, input_wh, image_wh, letterbox, clip)
+    listed, options = _selection_options(place, dtype, nms_free, class_agnostic, multi_label, classes)
     scalars = points, checks.integer("keypoint_shape[1]", numbers, 2), *sizes
     arguments = output, *scalars, *selection(iou_threshold, score_threshold, None, max_output), *listed
-    return Poses(*runner(place, "yolov8_pose", options | placing).run(arguments))
+    return Poses(*runner(place, "yolov8_pose", options | placement_options).run(arguments))
 
 
 @operator
@@ -154,8 +155,8 @@ def yolov8_obb(
     Args:
         output: Floats [B, 4+C+1, N]: cx, cy, w, h in input pixels, the class scores, and the angle in radians,
             clockwise.
-        letterbox: As in `unletterbox`, but not "stretch", after which a rotated box would be no rectangle.
-        nms_free: Whether the model has chosen its boxes itself, as YOLO26 does. `output` is then [B, N, 7]: cx, cy, w,
+        letterbox: As in `unletterbox`, but not "stretch", after which a rotated box is not a rectangle.
+        nms_free: Whether the model is end-to-end, and needs no NMS, like YOLO26. `output` is then [B, N, 7]: cx, cy, w,
             h, a score, a class and the angle.
         input_wh, image_wh, score_threshold, iou_threshold, max_output, class_agnostic, multi_label, classes: As in
             `yolo_detect`.
@@ -165,18 +166,18 @@ def yolov8_obb(
     """
     place = place_of(output, "output")
     output, dtype = checks.tensor(place, "output", output, checks.FLOATS)
-    sizes, placing = placement(place, input_wh, image_wh, letterbox, False)
-    if placing.get("letterbox") == "stretch":
+    sizes, placement_options = placement(place, input_wh, image_wh, letterbox, False)
+    if placement_options.get("letterbox") == "stretch":
         raise ValueError("letterbox: expected one that keeps the shape of a rotated box, got 'stretch'")
-    listed, options = _choosing(place, dtype, nms_free, class_agnostic, multi_label, classes)
+    listed, options = _selection_options(place, dtype, nms_free, class_agnostic, multi_label, classes)
     arguments = output, *sizes, *selection(iou_threshold, score_threshold, None, max_output), *listed
-    return Detections(*runner(place, "yolov8_obb", options | placing).run(arguments))
+    return Detections(*runner(place, "yolov8_obb", options | placement_options).run(arguments))
 
 
-def _choosing(
+def _selection_options(
     place: Place, dtype: str, nms_free: Any, class_agnostic: Any, multi_label: Any, classes: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The last arguments, and the structural options that say how boxes are chosen."""
+    """The class filter's arguments, and the structural options of box selection."""
     listed, class_dtype = class_list(place, classes)
     return listed, {
         "dtype": dtype,

@@ -26,11 +26,12 @@ from .model import Size, Stage
 from .tables import tabulate
 
 _ATLAS_PIXELS = {"cpu": 1 << 22, "gpu": 1 << 25}
-"""How much of a pyramid is worked on at once."""
+"""A memory budget: how many pixels of a pyramid are processed at once. On a GPU, 1080p takes one pass."""
 _USUAL_HITS = 1 << 16
+"""The initial capacity for hits. An image with more is grouped again, with the capacity that it needs."""
 
 _PlacedScan = tuple[Array, int, int, Array]
-"""A scan's levels, the width and height of its atlas, and its tiles, with the arrays where the image is."""
+"""A scan's levels, the width and height of its atlas, and its tiles, with the arrays on the image's device."""
 
 
 def _as_window(size: Size) -> Size:
@@ -43,7 +44,7 @@ def _as_stages(stages: Iterable[Stage]) -> tuple[Stage, ...]:
 
 @attrs.frozen(repr=False)
 class Cascade:
-    """A boosted Haar or LBP cascade, from `Cascade.load` or `train_cascade`. It cannot be changed.
+    """A boosted Haar or LBP cascade, from `Cascade.load` or `train_cascade`. It is immutable.
 
     Args:
         window: The (width, height) of the smallest object that it can find, from 3 to 255 each way.
@@ -89,7 +90,7 @@ class Cascade:
 
         Args:
             like: An array of the library and the device that the tables should have, such as the frames. With None they
-                are NumPy's, which suit any call or graph, but which each call on a GPU has to send there.
+                are NumPy's, which suit any call or graph, but which each call on a GPU has to upload.
 
         Returns:
             The window and the tables.
@@ -107,10 +108,10 @@ class Cascade:
         min_size: Size | None = None,
         max_size: Size | None = None,
     ) -> tuple[Array, Array]:
-        """The boxes of OpenCV's `CascadeClassifier.detectMultiScale`. The call waits for the GPU.
+        """The boxes of OpenCV's `CascadeClassifier.detectMultiScale`. The call synchronizes with the GPU.
 
         Args:
-            image: uint8 [H, W], or [H, W, C] in grey, BGR or BGRA.
+            image: uint8 [H, W], or [H, W, C] in gray, BGR or BGRA.
             scale: Each level of the pyramid is smaller than the last by this, which is above 1.
             min_neighbors: A box needs more than this many similar windows. With 0, the windows are returned ungrouped.
             min_size, max_size: The (width, height) of the smallest and the largest boxes to look for. If they leave no
@@ -119,7 +120,8 @@ class Cascade:
         Returns:
             Boxes, int32 [K, 4] as (x, y, w, h), and int32 [K]: how many windows found each.
         """
-        place, threshold = place_of(image, "image"), checks.integer("min_neighbors", min_neighbors)
+        place = place_of(image, "image")
+        threshold = checks.integer("min_neighbors", min_neighbors)
         image = check_image(place, "image", image)
         size = image.shape[1], image.shape[0]
         plan, grids, scans = _plan(place, size, self.window, *check_levels(scale, min_size, max_size))
@@ -133,7 +135,7 @@ class Cascade:
 
     @untraced
     def classify(self, patches: Array) -> Array:
-        """Which of some patches pass the cascade. The call waits for the GPU.
+        """Which patches pass the cascade. The call synchronizes with the GPU.
 
         Args:
             patches: uint8 [N, H, W], each the size of the window.
@@ -141,7 +143,8 @@ class Cascade:
         Returns:
             bool [N]
         """
-        place, (width, height) = place_of(patches, "patches"), self.window
+        place = place_of(patches, "patches")
+        width, height = self.window
         patches, _ = checks.tensor(place, "patches", patches, ("uint8",), "N", height, width)
         count = patches.shape[0]
         tiles = place.from_numpy(patch_tiles(count, height))
@@ -203,8 +206,9 @@ def _moved(packed: PackedCascade, place: Place) -> PackedCascade:
 def _plan(
     place: Place, size: Size, window: Size, scale: float, min_size: Size, max_size: Size | None
 ) -> tuple[Plan, tuple[Array, Array, int], list[_PlacedScan]]:
-    """A plan, and then its grids and its scans at a place."""
+    """A plan, with copies of its grids and its scans on a place's device."""
     plan = plan_windows(size, window, scale, min_size, max_size, _ATLAS_PIXELS["cpu" if place.is_host else "gpu"])
-    (table, scales, lines), move = plan.grids, place.from_numpy
+    table, scales, lines = plan.grids
+    move = place.from_numpy
     scans = [(move(atlas.levels), atlas.width, atlas.height, move(tiles)) for atlas, tiles in plan.scans]
     return plan, (move(table), move(scales), lines), scans

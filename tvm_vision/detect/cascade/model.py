@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MIN_SIDE, MAX_SIDE = 3, 255
-"""Of a window. The sum of squares of a larger one would not fit 32 bits."""
+MIN_SIDE = 3
+MAX_SIDE = 255
+"""The limits on a window's sides. The sum of squares of a larger window would not fit 32 bits."""
 MAX_TREE_NODES = 127
 CODES = 256
 """How many local binary patterns there are."""

@@ -1,4 +1,4 @@
-"""A checked cascade as the arrays that its operators read. `ops.cascade.Stages` says what they hold."""
+"""A checked cascade as the arrays that its operators read. `ops.cascade.hits.Stages` describes them."""
 
 import numpy as np
 
@@ -19,7 +19,8 @@ def tabulate(window: Size, stages: tuple[Stage, ...]) -> PackedCascade:
                 nodes.append((branch, stage_number))
             else:
                 leaves[side, i] = branch
-    haar, lbp = [node for node, _ in nodes if isinstance(node, Node)], [n for n, _ in nodes if isinstance(n, LbpNode)]
+    haar = [node for node, _ in nodes if isinstance(node, Node)]
+    lbp = [n for n, _ in nodes if isinstance(n, LbpNode)]
     tables = [
         np.cumsum([0, *(len(stage.trees) for stage in stages)], dtype="int32"),
         np.array([stage.least_total for stage in stages], "float32"),
@@ -32,10 +33,12 @@ def tabulate(window: Size, stages: tuple[Stage, ...]) -> PackedCascade:
 
 
 def _haar_tests(nodes: list[Node]) -> list[np.ndarray]:
-    boxes, weights = np.zeros((3, len(nodes), 4), "uint8"), np.zeros((3, len(nodes)), "float32")
+    boxes = np.zeros((3, len(nodes), 4), "uint8")
+    weights = np.zeros((3, len(nodes)), "float32")
     for i, node in enumerate(nodes):
         for k, rectangle in enumerate(node.feature.rectangles):
-            boxes[k, i], weights[k, i] = rectangle[:4], rectangle.weight
+            boxes[k, i] = rectangle[:4]
+            weights[k, i] = rectangle.weight
     is_tilted = np.array([node.feature.tilted for node in nodes], "int32")
     return [boxes.view("<i4")[..., 0], weights, is_tilted, np.array([node.threshold for node in nodes], "float32")]
 
@@ -46,7 +49,7 @@ def _lbp_tests(nodes: list[LbpNode]) -> list[np.ndarray]:
 
 
 def _adds_exactly(leaves: np.ndarray, stage_numbers: np.ndarray) -> np.ndarray:
-    """For each stage, whether float64 has room for every bit of every sum of its leaves."""
+    """For each stage, whether every sum of its leaves is exact in float64."""
     largest_totals = np.bincount(stage_numbers, np.abs(leaves).max(0))
-    grain = np.spacing(largest_totals)[stage_numbers]
-    return np.bincount(stage_numbers, (leaves % grain != 0).any(0)) == 0
+    ulp = np.spacing(largest_totals)[stage_numbers]
+    return np.bincount(stage_numbers, (leaves % ulp != 0).any(0)) == 0

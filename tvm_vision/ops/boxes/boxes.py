@@ -1,4 +1,4 @@
-"""Boxes, and when one suppresses another."""
+"""Bounding boxes, their formats, and the IoU test of NMS."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,11 +9,14 @@ from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, cast, pick, select
 from tvm_vision.options import ROTATED
 
-from .rotated import RotatedBox, common_area
+from .rotated import RotatedBox, intersection_area
 
 _SLACK = 2**-10
-_LEAST_AREA = 2**-100
-_MOST_ASPECT = 256
+"""A relative margin, far above the rounding error of a float32 IoU."""
+_MIN_AREA = 2**-100
+"""Products of smaller areas could underflow float32."""
+_MAX_ASPECT = 256
+"""The IoU of a rotated box with a higher aspect ratio is too imprecise for `_SLACK` to cover."""
 
 
 class Box(NamedTuple):
@@ -36,7 +39,7 @@ _FORMATS = {"xyxy": Box, "xywh": lambda x, y, w, h: Box(x, y, x + w, y + h), "cx
 
 
 def columns_at(boxes: te.Tensor | ir.Array, *index: Expr) -> list[Expr]:
-    """The numbers of one box, however many the last axis holds."""
+    """All columns of one box: four, or five if it is rotated."""
     return [boxes[(*index, column)] for column in range(int(boxes.shape[-1]))]
 
 
@@ -58,9 +61,9 @@ def touch(a: Box, b: Box) -> Expr:
 
 @attrs.frozen(eq=False)
 class Overlap:
-    """The rule of suppression: boxes whose IoU `exceeds` the threshold.
+    """The test of NMS: whether the IoU of two boxes `exceeds` the threshold.
 
-    The IoU can exceed it only if the boxes' cores `touch`. That test takes four comparisons and rules out most pairs.
+    That is possible only if their `shrunk` boxes `touch`, a prefilter of four comparisons which rejects most pairs.
     """
 
     threshold: Expr
@@ -68,27 +71,29 @@ class Overlap:
     """Added to every width and height: 1 where corners are inclusive pixels."""
 
     kind: ClassVar[Any] = Box
-    """What `read` gives, and the other methods take."""
+    """The type of box that `read` returns and the other methods take."""
 
     @staticmethod
     def of(box_format: str, threshold: Expr, offset: int = 0) -> "Overlap":
-        """The rule for the `corners` of boxes in a format."""
+        """The test for boxes of a format, after `corners` has converted them."""
         return (RotatedOverlap if box_format == ROTATED else Overlap)(threshold, offset)
 
     def read(self, boxes: te.Tensor | ir.Array, *index: Expr) -> Any:
-        """A box, read once."""
+        """Loads a box into local variables."""
         return Box(*map(ir.let, columns_at(boxes, *index)))
 
-    def core(self, box: Any) -> Box:
+    def shrunk(self, box: Any) -> Box:
         """The box, shrunk by t / (1 + t) of its size on every side, for the threshold t.
 
         An IoU over t needs an intersection wider than that fraction of both widths together, and likewise higher.
         `_SLACK` covers the IoU's rounding. A box that is inverted, or whose area might underflow, is not shrunk.
         """
         fraction = self._fraction()
-        shrinks = ir.let(tirx.all(fraction > 0, box.x1 < box.x2, box.y1 < box.y2, self._area(box) > _LEAST_AREA))
+        shrinks = ir.let(tirx.all(fraction > 0, box.x1 < box.x2, box.y1 < box.y2, self._area(box) > _MIN_AREA))
         dx, dy = (ir.let(select(shrinks, fraction * size, 0)) for size in (self._width(box), self._height(box)))
-        return Box(*map(ir.let, (box.x1 + dx, box.y1 + dy, box.x2 + self._grown(-dx), box.y2 + self._grown(-dy))))
+        return Box(
+            *map(ir.let, (box.x1 + dx, box.y1 + dy, box.x2 + self._plus_offset(-dx), box.y2 + self._plus_offset(-dy)))
+        )
 
     def exceeds(self, box: Any, kept: Any) -> Expr:
         """Whether the IoU is over the threshold. It never is for an empty or inverted box."""
@@ -96,12 +101,12 @@ class Overlap:
         return tirx.all(*conditions, ratio > self.threshold)
 
     def iou(self, a: Any, b: Any) -> Expr:
-        """0 for boxes that share no area, whatever is wrong with them."""
+        """The IoU, which is 0 for boxes that share no area, including empty, inverted and NaN ones."""
         ratio, *conditions = self._ratio(a, b)
         return select(tirx.all(*conditions, ratio > 0), ratio, 0)
 
     def _ratio(self, a: Any, b: Any) -> tuple[Expr, ...]:
-        """Intersection over union, and the conditions without which it means nothing."""
+        """Intersection over union, followed by the conditions under which it is valid."""
         common = Box(tirx.max(a.x1, b.x1), tirx.max(a.y1, b.y1), tirx.min(a.x2, b.x2), tirx.min(a.y2, b.y2))
         ratio = self._area(common) / (self._area(a) + self._area(b) - self._area(common))
         return ratio, self._width(common) > 0, self._height(common) > 0
@@ -109,14 +114,14 @@ class Overlap:
     def _fraction(self) -> Expr:
         return ir.let(select(self.threshold > 0, self.threshold / (self.threshold + 1) - _SLACK, 0))
 
-    def _grown(self, length: Expr) -> Expr:
+    def _plus_offset(self, length: Expr) -> Expr:
         return length + self.offset if self.offset else length
 
     def _width(self, box: Box) -> Expr:
-        return self._grown(box.x2 - box.x1)
+        return self._plus_offset(box.x2 - box.x1)
 
     def _height(self, box: Box) -> Expr:
-        return self._grown(box.y2 - box.y1)
+        return self._plus_offset(box.y2 - box.y1)
 
     def _area(self, box: Box) -> Expr:
         return self._width(box) * self._height(box)
@@ -124,25 +129,26 @@ class Overlap:
 
 @attrs.frozen(eq=False)
 class RotatedOverlap(Overlap):
-    """The same rule for boxes of five columns. The IoU's last digit depends on which box comes first."""
+    """The same test for rotated boxes. The IoU's last bit depends on the order of the two boxes."""
 
     kind: ClassVar[Any] = RotatedBox
 
     def read(self, boxes: te.Tensor | ir.Array, *index: Expr) -> RotatedBox:
         x, y, width, height, degrees = map(ir.let, columns_at(boxes, *index))
-        return RotatedBox.of(x, y, self._grown(width), self._grown(height), degrees)
+        return RotatedBox.of(x, y, self._plus_offset(width), self._plus_offset(height), degrees)
 
-    def core(self, box: RotatedBox) -> Box:
-        """Its upright bounds, shrunk as an upright box is: a strip of them holds at most its share of the box.
+    def shrunk(self, box: RotatedBox) -> Box:
+        """The axis-aligned bounds, shrunk by the same fraction as an axis-aligned box.
 
-        The IoU of a needle is less precise, so that is not shrunk.
+        That is safe because a strip along one edge of the bounds holds at most its proportional part of the box. A very
+        thin box is not shrunk, since its IoU is less precise.
         """
         long, short = (ir.let(choose(box.half_width, box.half_height)) for choose in (tirx.max, tirx.min))
-        shrinks = tirx.all(short * _MOST_ASPECT > long, box.area > _LEAST_AREA)
+        shrinks = tirx.all(short * _MAX_ASPECT > long, box.area > _MIN_AREA)
         scale = ir.let(select(shrinks, 1 - self._fraction() * 2, 1))
-        dx, dy = (ir.let(reach * scale + long * _SLACK) for reach in box.reach())
+        dx, dy = (ir.let(half_extent * scale + long * _SLACK) for half_extent in box.half_extents())
         return Box(*map(ir.let, (box.x - dx, box.y - dy, box.x + dx, box.y + dy)))
 
     def _ratio(self, a: RotatedBox, b: RotatedBox) -> tuple[Expr, ...]:
-        common = common_area(a, b)
+        common = intersection_area(a, b)
         return (ir.let(common / (a.area + b.area - common)),)

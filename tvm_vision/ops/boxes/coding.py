@@ -1,4 +1,4 @@
-"""From an anchor and a network's four numbers to a box, as torchvision's box coders do it."""
+"""Box decoding: from an anchor and four regression outputs to a box, as in torchvision's box coders."""
 
 import math
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from tvm_vision.language.tabulate import Fields, Tabulate
 from ..images.placement import declare_image_sizes
 from .boxes import Box
 
-_MOST_GROWTH = math.log(1000 / 16)
-"""The logarithm of how many times larger than its anchor a box may be."""
+_MAX_LOG_SCALE = math.log(1000 / 16)
+"""The clamp on dw and dh: torchvision's `bbox_xform_clip`."""
 
 
 @attrs.frozen(eq=False)
 class BoxCoder:
-    """The run-time arguments of decoding. Its methods are for use in a program."""
+    """The run-time arguments of decoding. Its methods emit statements into the current program."""
 
     weights: Sequence[Expr]
     image_sizes: te.Tensor | None
@@ -34,17 +34,17 @@ class BoxCoder:
         weights = [inputs.scalar(f"weight_{name}", dtype) for name in "xywh"]
         return cls(weights, declare_image_sizes(inputs, batch, size_dtype) if clip else None, coding)
 
-    def decode(self, b: Expr, anchor: Sequence[Expr], numbers: Sequence[Expr]) -> Box:
-        """A box of image b."""
+    def decode(self, b: Expr, anchor: Sequence[Expr], regression: Sequence[Expr]) -> Box:
+        """Decodes one box, and clips it to the size of image b."""
         dtype = dtype_of(self.weights[0])
         corners = Box(*(ir.let(cast(corner, dtype)) for corner in anchor))
-        steps = [ir.let(cast(number, dtype) / weight) for number, weight in zip(numbers, self.weights, strict=True)]
+        steps = [ir.let(cast(number, dtype) / weight) for number, weight in zip(regression, self.weights, strict=True)]
         box = Box(*map(ir.let, (_from_deltas if self.coding == "deltas" else _from_distances)(corners, *steps)))
         if self.image_sizes is None:
             return box
         row = tirx.min(b, self.image_sizes.shape[0] - 1)
         size = [ir.let(cast(self.image_sizes[row, axis], dtype)) for axis in range(2)]
-        return Box(*(ir.let(clamp(corner, 0, most)) for corner, most in zip(box, size * 2, strict=True)))
+        return Box(*(ir.let(clamp(corner, 0, limit)) for corner, limit in zip(box, size * 2, strict=True)))
 
 
 def is_at_least(box: Box, side: Expr) -> Expr:
@@ -61,13 +61,18 @@ def decode_boxes(
     clip: bool = False,
     size_dtype: str | None = "int32",
 ) -> Results:
-    """Any shape is reshaped to three leading axes. The anchors are repeated along those where they have one entry."""
+    """The caller reshapes any input to three leading axes. Anchors are broadcast along their axes of size 1."""
     deltas = inputs.tensor("deltas", ["batch", "rows", "columns", 4], dtype)
     anchors = inputs.tensor("anchors", ["anchor_batch", "anchor_rows", "anchor_columns", 4], anchor_dtype)
     *shape, _ = deltas.shape
     *anchor_shape, _ = anchors.shape
-    for size, own in zip(shape, anchor_shape, strict=True):
-        inputs.require(tirx.any(own == 1, own == size), "anchors: expected 1 or {} along an axis, got {}", size, own)
+    for size, anchor_size in zip(shape, anchor_shape, strict=True):
+        inputs.require(
+            tirx.any(anchor_size == 1, anchor_size == size),
+            "anchors: expected 1 or {} along an axis, got {}",
+            size,
+            anchor_size,
+        )
     coder = BoxCoder.declare(inputs, shape[0], compute_type(dtype, anchor_dtype), size_dtype, clip=clip)
 
     def decode(_: Let, *index: Expr) -> Fields:
@@ -78,15 +83,16 @@ def decode_boxes(
 
 
 def _from_deltas(anchor: Box, dx: Expr, dy: Expr, dw: Expr, dh: Expr) -> Box:
-    """The centre moves in units of the anchor's size, and the size is scaled by an exponential."""
-    width, height, most = anchor.x2 - anchor.x1, anchor.y2 - anchor.y1, cast(_MOST_GROWTH, dtype_of(dw))
-    centre = dx * width + (anchor.x1 + width * 0.5), dy * height + (anchor.y1 + height * 0.5)
-    size = (tirx.exp(select(growth > most, most, growth)) * side for growth, side in ((dw, width), (dh, height)))
-    return Box.around(*map(ir.let, (*centre, *size)))
+    """R-CNN's coding: the center moves in units of the anchor's size, and the size is scaled by an exponential."""
+    width, height = anchor.x2 - anchor.x1, anchor.y2 - anchor.y1
+    limit = cast(_MAX_LOG_SCALE, dtype_of(dw))
+    center = dx * width + (anchor.x1 + width * 0.5), dy * height + (anchor.y1 + height * 0.5)
+    size = (tirx.exp(select(growth > limit, limit, growth)) * side for growth, side in ((dw, width), (dh, height)))
+    return Box.around(*map(ir.let, (*center, *size)))
 
 
 def _from_distances(anchor: Box, left: Expr, top: Expr, right: Expr, bottom: Expr) -> Box:
-    """Each side lies at a distance from the anchor's centre, in units of the anchor's size."""
+    """FCOS's coding: each side's distance from the anchor's center, in units of the anchor's size."""
     width, height = anchor.x2 - anchor.x1, anchor.y2 - anchor.y1
     x, y = (anchor.x1 + anchor.x2) * 0.5, (anchor.y1 + anchor.y2) * 0.5
     return Box(x - left * width, y - top * height, x + right * width, y + bottom * height)

@@ -1,4 +1,4 @@
-"""The IoU of every pair from two lists of boxes."""
+"""The pairwise IoU of two lists of boxes."""
 
 import attrs
 from tvm import te
@@ -18,14 +18,15 @@ class PairwiseIou(Request[te.Tensor]):
     rows: te.Tensor
     columns: te.Tensor
     overlap: Overlap
-    """Its threshold is 0, so the IoU is 0 wherever cores do not touch."""
+    """Its threshold is 0, so the IoU is 0 for every pair that fails the prefilter."""
 
     @property
     def shape(self) -> tuple[Expr, Expr]:
         return self.rows.shape[0], self.columns.shape[0]
 
     def compute(self, schedule: Schedule) -> te.Tensor:
-        iou, read = self.overlap.iou, self.overlap.read
+        iou = self.overlap.iou
+        read = self.overlap.read
         table = Tabulate(self.shape, lambda _, i, j: {"iou": iou(read(self.rows, i), read(self.columns, j))})
         return schedule(table)["iou"]
 

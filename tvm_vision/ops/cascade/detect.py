@@ -1,4 +1,4 @@
-"""Whole cascade detectors: from images, or from the bits of their hits, to grouped boxes."""
+"""Multi-scale cascade detection: from frames, or from a bit mask of hits, to grouped boxes."""
 
 from tvm import te, tirx
 
@@ -12,7 +12,7 @@ from ..images.pyramid import Pyramid
 from ..sliding_window.grids import Grids
 from ..sliding_window.hit_groups import GroupHits
 from ..sliding_window.integral import integrate
-from .hits import CascadeHits, Stages, to_grey
+from .hits import CascadeHits, Stages, to_gray
 
 
 @register
@@ -22,12 +22,14 @@ def cascade_detect_batch(
     frames = inputs.tensor("frames", ["batch", "height", "width", channels], "uint8")
     batch, height, width, _ = frames.shape
 
-    def grey(b: Expr, y: Expr, x: Expr, _: Expr) -> Expr:
-        return to_grey([frames[b, y, x, channel] for channel in range(3)])
+    def gray(b: Expr, y: Expr, x: Expr, _: Expr) -> Expr:
+        return to_gray([frames[b, y, x, channel] for channel in range(3)])
 
-    greys = te.compute((batch, height, width, 1), grey, "greys", STORED) if channels > 1 else frames
-    pyramid, grids = Pyramid.declare(inputs, greys, 1), Grids.declare(inputs, "float32")
-    tiles, atlases = _tiles(schedule, pyramid, grids, inputs.count("tile_count")), schedule(pyramid)
+    grays = te.compute((batch, height, width, 1), gray, "greys", STORED) if channels > 1 else frames
+    pyramid = Pyramid.declare(inputs, grays, 1)
+    grids = Grids.declare(inputs, "float32")
+    tiles = _tiles(schedule, pyramid, grids, inputs.count("tile_count"))
+    atlases = schedule(pyramid)
     pixels = te.compute(atlases.shape[:3], lambda b, y, x: atlases[b, y, x, 0], "pixels")
     tables = (
         integrate(schedule, pixels, "int32"),
@@ -47,12 +49,14 @@ def group_cascade_hits(inputs: Inputs, schedule: Schedule) -> Results:
 
 
 def _tiles(schedule: Schedule, pyramid: Pyramid, grids: Grids, count: Expr) -> te.Tensor:
-    """Each level's tiles, row by row. They are too many to send from the host with every call."""
+    """Each level's tiles in row-major order, computed on the device: they are too many to upload with every call."""
 
     def fields(_: object, number: Expr) -> dict[str, Expr]:
         level = grids.level_of(number, lambda grid: grid.start)
-        grid, frame = grids.read(level), pyramid.level(level)
-        across, own = ir.let(tirx.ceildiv(grid.columns, TILE)), ir.let(number - grid.start)
+        grid = grids.read(level)
+        frame = pyramid.level(level)
+        across = ir.let(tirx.ceildiv(grid.columns, TILE))
+        own = ir.let(number - grid.start)
         column, row = ir.let(own % across * TILE), ir.let(own // across * TILE)
         corner = frame.x + column * grid.step_x, frame.y + row * grid.step_y
         extent = tirx.min(grid.columns - column, TILE), tirx.min(grid.rows - row, TILE)
@@ -64,7 +68,7 @@ def _tiles(schedule: Schedule, pyramid: Pyramid, grids: Grids, count: Expr) -> t
 def _group(
     inputs: Inputs, schedule: Schedule, sizes: tuple[Expr, Expr, Expr], grids: Grids, hits: te.Tensor, tiles: Expr
 ) -> Results:
-    """`sizes` are the batch, the width and the height, and each image has so many `tiles`."""
+    """`sizes` is (batch, width, height), and `tiles` is the number of tiles in each image."""
 
     def word(b: Expr, grid: Grid, row: Expr, k: Expr) -> Expr:
         tile = grid.start + row // TILE * tirx.ceildiv(grid.columns, TILE) + k

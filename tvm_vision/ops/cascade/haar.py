@@ -8,14 +8,14 @@ from tvm import te, tirx
 from tvm_vision.language.definition import Inputs, Request, Results, Schedule, register
 from tvm_vision.language.expr import STORED, Expr, cast, select
 
-from .hits import inner_corners, normaliser
+from .hits import inner_corners, norm_factor
 
 CORNERS = 16
 
 
 class Corner(NamedTuple):
     cell: Expr
-    """In an integral image, numbered in row-major order."""
+    """Its flat index in an integral image."""
     sign: Expr
 
 
@@ -46,8 +46,10 @@ class HaarFeatures(Request[te.Tensor]):
         return cast(self.integral[sample, 0, cell], "uint32")
 
     def corner(self, feature: Expr, number: Expr) -> Corner:
-        """One of a feature's `CORNERS`. It is clamped to the table, so a bad feature reads nothing outside."""
-        negative, rectangle, far = number // 8, number // 4 % 2, (number % 2, number // 2 % 2)
+        """One of a feature's `CORNERS`. It is clamped to the table, so a bad feature cannot read out of bounds."""
+        negative = number // 8
+        rectangle = number // 4 % 2
+        far = (number % 2, number // 2 % 2)
 
         def coordinate(axis: int) -> Expr:
             start, size = (cast(self.features[feature, negative, rectangle, i], "uint32") for i in (axis, axis + 2))
@@ -82,14 +84,16 @@ def haar_features(inputs: Inputs, schedule: Schedule, *, dtype: str = "int32", f
 
 @register
 def normalised_features(inputs: Inputs, schedule: Schedule) -> Results:
-    """The values that a cascade compares with its thresholds, for training one."""
+    """Haar features with variance normalization, as a cascade compares them with its thresholds. For training."""
     sums, squares = (inputs.tensor(name, ["samples", "rows", "columns"], "int32") for name in ("sums", "squares"))
     features = inputs.tensor("features", ["feature_count", 2, 2, 4], "int32")
     samples, rows, columns = sums.shape
+    message = "sums: expected integral images of at least 3 x 3 pixels, got [{}, {}, {}]"
+    inputs.require(tirx.min(rows, columns) > 3, message, *sums.shape)
 
     def scale(n: Expr) -> Expr:
         corners = inner_corners(columns - 1, rows - 1, columns)
-        return normaliser(
+        return norm_factor(
             (columns - 3) * (rows - 3), [sums[n, 0, c] for c in corners], [squares[n, 0, c] for c in corners]
         )
 

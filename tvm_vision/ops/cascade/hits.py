@@ -1,8 +1,4 @@
-"""Which windows of an image pass a cascade, with OpenCV's arithmetic.
-
-The tables that describe the cascade and the windows come from `detect.cascade`, which builds them from checked values
-only.
-"""
+"""Which windows of an image pass a cascade, with OpenCV's arithmetic."""
 
 import math
 from collections.abc import Sequence
@@ -18,18 +14,18 @@ from tvm_vision.tables import TILE, Tile
 from .trees import CODE_WORDS, RECTANGLES, HaarNodes, LbpNodes, Node, Nodes, Windows, area_sum
 
 MAX_STEP = 2
-_GREY_BITS = 15
-_GREY_WEIGHTS = (3735, 19235, 9798)
+_GRAY_BITS = 15
+_GRAY_WEIGHTS = (3735, 19235, 9798)
 
 
 @attrs.frozen(eq=False)
 class Stages:
-    """A cascade: the size of its window, and its tables."""
+    """A cascade's window size and tables."""
 
     width: Expr
     height: Expr
     starts: te.Tensor
-    """[stages + 1]: the first tree of each."""
+    """[stages + 1]: the index of each stage's first tree."""
     thresholds: te.Tensor
     any_order: te.Tensor
     """[stages]: 1 where the float64 sum of the leaves is exact in any order. Other stages add them in tree order."""
@@ -37,7 +33,7 @@ class Stages:
 
     @classmethod
     def declare(cls, inputs: Inputs, tilted: bool, lbp: bool) -> "Stages":
-        """Takes the window and the tables of a `PackedCascade` as the operator's next arguments."""
+        """Declares the window and the tables of a `PackedCascade` as the operator's next arguments."""
         if tilted and lbp:
             raise ValueError("expected at most one of tilted and lbp: only Haar features can be tilted")
 
@@ -54,7 +50,8 @@ class Stages:
         if lbp:
             codes = table("codes", "int32", "nodes", CODE_WORDS)
             return cls(*window, *stages, LbpNodes(rectangles, *branches(), codes))
-        weights, is_tilted = table("weights", "float32", RECTANGLES, "nodes"), table("is_tilted", "int32", "nodes")
+        weights = table("weights", "float32", RECTANGLES, "nodes")
+        is_tilted = table("is_tilted", "int32", "nodes")
         tests = weights, is_tilted if tilted else None, table("thresholds", "float32", "nodes")
         return cls(*window, *stages, HaarNodes(rectangles, *branches(), *tests))
 
@@ -68,17 +65,18 @@ class Stages:
 
 @attrs.frozen(eq=False)
 class CascadeHits(Request[te.Tensor]):
-    """int32 [tiles, TILE]: for each row of each tile, a bit for each window that is a hit.
+    """int32 [tiles, TILE]: for each row of each tile, a bit mask of the windows that are hits.
 
-    A window is a hit if it is not flat (see `normaliser`), passes every stage, and is not skipped. Going along a row,
-    the window after one that fails stage 0 is skipped; a flat or skipped window does not count as failing.
+    A window is a hit if it has enough contrast (see `norm_factor`), passes every stage, and is not skipped. As in
+    OpenCV, the scan of a row skips the window after one that fails stage 0. A low-contrast or skipped window does not
+    count as failing.
 
-    The integral images are [rows, columns], or a batch of those. Then the result has each image's tiles in turn.
+    The integral images are [rows, columns], or a batch of those. The result then has each image's tiles in turn.
     """
 
     sums: te.Tensor
     squares: te.Tensor | None
-    """None for local binary patterns, where no window is flat."""
+    """None for LBP cascades, which have no variance normalization."""
     tilted_sums: te.Tensor | None
     tiles: te.Tensor
     stages: Stages
@@ -92,7 +90,7 @@ class CascadeHits(Request[te.Tensor]):
         return self.sums.shape[-1]
 
     def tile(self, number: Expr) -> Tile:
-        """The tables of a batch count as one, each below the last."""
+        """The integral images of a batch are addressed as one, stacked vertically."""
         if len(self.sums.shape) == 2:
             return Tile(*(self.tiles[number, field] for field in range(len(Tile._fields))))
         each = self.tiles.shape[0]
@@ -100,11 +98,11 @@ class CascadeHits(Request[te.Tensor]):
         return tile._replace(y=tile.y + number // each * self.sums.shape[1])
 
     def origin(self, tile: Tile, column: Expr, row: Expr) -> Expr:
-        """The cell of a window's top left corner, in row-major order."""
+        """The flat index of a window's top left corner."""
         return (tile.y + row * tile.step) * self.pitch + tile.x + column * tile.step
 
     def node(self, number: Expr) -> Node:
-        """With cells for `entry`. Those of the tilted table are inverted, and so negative."""
+        """A node with offsets for `entry`. Offsets into the tilted table are bitwise inverted, and so negative."""
         nodes = self.stages.nodes
         return nodes.node(number, nodes.cells(number, lambda tilted, x, y: (y * self.pitch + x) ^ -tilted))
 
@@ -114,20 +112,20 @@ class CascadeHits(Request[te.Tensor]):
             return upright
         return tirx.if_then_else(cell < 0, entry_at(self.tilted_sums, origin - 1 - cell), upright)
 
-    def normaliser(self, origin: Expr, let: Let) -> Expr:
+    def norm_factor(self, origin: Expr, let: Let) -> Expr:
         if self.squares is None:
             return cast(1, "float32")
         width, height = self.stages.width, self.stages.height
         cells = [origin + corner for corner in inner_corners(width, height, self.pitch)]
         sums, squares = ([entry_at(table, cell) for cell in cells] for table in (self.sums, self.squares))
-        return normaliser((width - 2) * (height - 2), sums, squares, let)
+        return norm_factor((width - 2) * (height - 2), sums, squares, let)
 
     @staticmethod
     def is_visited(failures: Expr) -> Expr:
-        """Whether the scan reaches a window, given how many windows in a row just before it would fail stage 0.
+        """Whether the scan visits a window, given how many consecutive windows just before it would fail stage 0.
 
-        A failure makes the scan skip the next window. So in such a row of `failures` the first skips the second, the
-        third skips the fourth, and so on: this window is skipped if their number is odd.
+        A failure skips the next window, so the first of them skips the second, the third skips the fourth, and so on.
+        This window is skipped if their number is odd.
         """
         return failures % 2 == 0
 
@@ -137,12 +135,14 @@ class CascadeHits(Request[te.Tensor]):
             for row in schedule.each(TILE):
                 failures = ir.variable(0)
                 for number in ir.loop(self.shape[0]):
-                    tile, bits = Tile(*map(ir.let, self.tile(number))), ir.variable(0, "uint32")
+                    tile = Tile(*map(ir.let, self.tile(number)))
+                    bits = ir.variable(0, "uint32")
                     failures.value *= tile.continues
                     for column in ir.loop(select(row < tile.rows, tile.columns, 0)):
                         origin = ir.let(self.origin(tile, column, row))
-                        factor = ir.let(self.normaliser(origin, ir.let))
-                        passed, has_contrast = self._stages_passed(origin, factor), factor > 0
+                        factor = ir.let(self.norm_factor(origin, ir.let))
+                        passed = self._stages_passed(origin, factor)
+                        has_contrast = factor > 0
                         with ir.when(has_contrast, self.is_visited(failures.value), passed == self.stages.count):
                             bits.value |= cast(1, "uint32") << cast(column, "uint32")
                         failures.value = select(tirx.all(has_contrast, passed == 0), failures.value + 1, 0)
@@ -151,7 +151,9 @@ class CascadeHits(Request[te.Tensor]):
 
     def _stages_passed(self, origin: Expr, factor: Expr) -> Expr:
         """How many stages come before the first that a window fails."""
-        stages, passed, tried = self.stages, ir.variable(0), ir.variable(0)
+        stages = self.stages
+        passed = ir.variable(0)
+        tried = ir.variable(0)
         window = Windows(1, lambda: iter([0]), lambda _, cell: self.entry(origin, cell), lambda _: factor)
         with ir.repeat(tried.value < stages.count, passed.value == tried.value):
             totals = ir.local("totals", 1, "float64")
@@ -164,27 +166,28 @@ class CascadeHits(Request[te.Tensor]):
 
 
 def entry_at(table: te.Tensor, cell: Expr) -> Expr:
-    """By a cell's number in row-major order."""
+    """An element of an integral image, by its flat index."""
     return table[*[0] * (len(table.shape) - 1), cell]
 
 
 def inner_corners(width: Expr, height: Expr, pitch: Expr) -> list[Expr]:
-    """The four corner cells of a window without its outermost pixels, counted from its origin."""
+    """The offsets of the four corners of a window without its outermost pixels, which OpenCV normalizes by."""
     return [y * pitch + x for y in (1, height - 1) for x in (1, width - 1)]
 
 
-def normaliser(area: Expr, sums: Sequence[Expr], squares: Sequence[Expr], let: Let = lambda value: value) -> Expr:
-    """float32 1 / (area x standard deviation), or 0 for a flat window: one with a deviation of 10 or less."""
-    area, total = cast(area, "float64"), let(cast(cast(area_sum(sums), "int32"), "float64"))
-    spread = let(area * cast(area_sum(squares), "float64") - total * total)
-    factor = let(cast(1 / tirx.sqrt(tirx.max(spread, 1)), "float32"))
+def norm_factor(area: Expr, sums: Sequence[Expr], squares: Sequence[Expr], let: Let = lambda value: value) -> Expr:
+    """The variance normalization factor: float32 1 / (area x standard deviation), or 0 if the deviation is <= 10."""
+    area = cast(area, "float64")
+    total = let(cast(cast(area_sum(sums), "int32"), "float64"))
+    variance = let(area * cast(area_sum(squares), "float64") - total * total)
+    factor = let(cast(1 / tirx.sqrt(tirx.max(variance, 1)), "float32"))
     return select(area * cast(factor, "float64") < cast(0.1, "float64"), factor, 0)
 
 
-def to_grey(channels: Sequence[Expr]) -> Expr:
-    """From blue, green and red, as OpenCV rounds it."""
-    total = sum(cast(value, "int32") * weight for value, weight in zip(channels, _GREY_WEIGHTS, strict=True))
-    return cast((total + (1 << _GREY_BITS - 1)) >> _GREY_BITS, "uint8")
+def to_gray(channels: Sequence[Expr]) -> Expr:
+    """BGR to gray, with OpenCV's fixed-point weights and rounding."""
+    total = sum(cast(value, "int32") * weight for value, weight in zip(channels, _GRAY_WEIGHTS, strict=True))
+    return cast((total + (1 << _GRAY_BITS - 1)) >> _GRAY_BITS, "uint8")
 
 
 @register
@@ -201,7 +204,8 @@ def cascade_hits(inputs: Inputs, schedule: Schedule, *, tilted: bool = False, lb
 def grey(inputs: Inputs, schedule: Schedule) -> Results:
     """[H, W] from BGR or BGRA."""
     image = inputs.tensor("image", ["height", "width", "channels"], "uint8")
-    return {"grey": te.compute(image.shape[:2], lambda y, x: to_grey([image[y, x, c] for c in range(3)]), "grey")}
+    inputs.require(image.shape[2] >= 3, "image: expected 3 or 4 channels, got {}", image.shape[2])
+    return {"grey": te.compute(image.shape[:2], lambda y, x: to_gray([image[y, x, c] for c in range(3)]), "grey")}
 
 
 @register

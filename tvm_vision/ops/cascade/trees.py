@@ -1,6 +1,7 @@
-"""Evaluating a cascade's decision trees on a few windows at a time, from integral images.
+"""Evaluating a cascade's decision trees on a few windows at a time.
 
-An entry is the value in a cell of an integral image. A target numbers the cells as suits it, from a window's origin.
+A cell is an offset into an integral image, from a window's origin, and an entry is the value there. Each target chooses
+its own memory layout, and so its own offsets.
 """
 
 from abc import ABC, abstractmethod
@@ -15,35 +16,35 @@ from tvm_vision.language.expr import Expr, cast, select
 
 RECTANGLES = 3
 CODE_WORDS = 8
-_NOWHERE = 2**31 - 1
-_AROUND = (1, 0), (2, 0), (2, 1), (2, 2), (1, 2), (0, 2), (0, 1), (0, 0)
-"""The (row, column) of the block that gives each bit of a local binary pattern, from the lowest."""
+_FINISHED = 2**31 - 1
+_LBP_NEIGHBORS = (1, 0), (2, 0), (2, 1), (2, 2), (1, 2), (0, 2), (0, 1), (0, 0)
+"""The (row, column) of the block behind each bit of a local binary pattern, from the lowest bit."""
 
 CellOf = Callable[[Expr, Expr, Expr], Expr]
-"""`cell_of(tilted, x, y)` numbers a point of a window: in the tilted table if `tilted` is 1, else in the upright."""
+"""`cell_of(tilted, x, y)` is the offset of a point of a window, in the tilted table if `tilted` is 1."""
 
 
 class Node(NamedTuple):
-    """A node, read once for any number of windows."""
+    """A tree node, loaded once for any number of windows."""
 
     number: Expr
     cells: Sequence[Expr]
     terms: Sequence[Expr]
-    """The float32 numbers of its test."""
+    """The float32 weights and threshold of its test."""
     leaves: Sequence[Expr]
     is_stump: Expr
 
 
 class Windows(NamedTuple):
-    """Windows that go through the same trees together, each in a slot."""
+    """Windows that are evaluated on the same trees together, one in each slot."""
 
     slots: int
     each: Callable[[], Iterator[Expr]]
-    """A loop over the slots in use. Its body may hold only stores, so that it can become vector instructions."""
+    """A loop over the slots in use. Its body may hold only stores, so that it can be vectorized."""
     entry: Callable[[Expr, Expr], Expr]
     """`entry(slot, cell)`"""
-    normaliser: Callable[[Expr], Expr]
-    """What a slot's Haar features are multiplied by, to make up for contrast."""
+    norm_factor: Callable[[Expr], Expr]
+    """The variance normalization factor of a slot."""
 
 
 @attrs.frozen(eq=False)
@@ -77,38 +78,41 @@ class Nodes(ABC):
 
     @abstractmethod
     def goes_left(self, node: Node, windows: Windows) -> Callable[[Expr], Expr]:
-        """Tries a node on the windows, and returns the outcome as a function of the slot."""
+        """Evaluates a node on the windows, and returns the outcome as a function of the slot."""
 
     def add_leaves(self, tree: Expr, node_at: Callable[[Expr], Node], windows: Windows, totals: ir.Array) -> None:
         """Adds the leaf that each window reaches in one tree to its slot of the float64 `totals`."""
         node = node_at(tree)
         with ir.cases() as case:
             with case(node.is_stump):
-                goes_left, leaves = self.goes_left(node, windows), list(map(ir.let, node.leaves))
+                goes_left = self.goes_left(node, windows)
+                leaves = list(map(ir.let, node.leaves))
                 for i in windows.each():
                     totals[i] += cast(select(goes_left(i), *leaves), "float64")
             with case():
                 self._descend(tree, node_at, windows, totals)
 
     def _descend(self, tree: Expr, node_at: Callable[[Expr], Node], windows: Windows, totals: ir.Array) -> None:
-        """Each node that some window reaches is tried on all, in the order of their numbers."""
-        number, places = ir.variable(tree), ir.local("places", windows.slots, "int32")
+        """Evaluates, on all windows and in index order, each node that at least one of them reaches."""
+        number = ir.variable(tree)
+        current = ir.local("current_nodes", windows.slots, "int32")
         for i in range(windows.slots):
-            places[i] = _NOWHERE
+            current[i] = _FINISHED
         for i in windows.each():
-            places[i] = number.value
-        with ir.repeat(number.value != _NOWHERE):
+            current[i] = number.value
+        with ir.repeat(number.value != _FINISHED):
             node = node_at(ir.let(number.value))
-            goes_left, leaves = self.goes_left(node, windows), list(map(ir.let, node.leaves))
+            goes_left = self.goes_left(node, windows)
+            leaves = list(map(ir.let, node.leaves))
             children = [ir.let(self.children[side, node.number]) for side in (0, 1)]
-            children = [ir.let(select(child > node.number, child, _NOWHERE)) for child in children]
+            children = [ir.let(select(child > node.number, child, _FINISHED)) for child in children]
             for i in windows.each():
-                is_here = places[i] == node.number
+                is_here = current[i] == node.number
                 totals[i] += cast(select(is_here, select(goes_left(i), *leaves), 0), "float64")
-                places[i] = select(is_here, select(goes_left(i), *children), places[i])
-            number.value = _NOWHERE
+                current[i] = select(is_here, select(goes_left(i), *children), current[i])
+            number.value = _FINISHED
             for i in range(windows.slots):
-                number.value = tirx.min(number.value, places[i])
+                number.value = tirx.min(number.value, current[i])
 
     def _rectangle(self, i: int, number: Expr) -> list[Expr]:
         packed = ir.let(self.rectangles[i, number])
@@ -117,19 +121,20 @@ class Nodes(ABC):
 
 @attrs.frozen(eq=False)
 class HaarNodes(Nodes):
-    """A window goes left if the weighted sum over two or three rectangles, normalised, is below a threshold."""
+    """A window goes left if the weighted sum over two or three rectangles, normalized, is below a threshold."""
 
     weights: te.Tensor
     """[RECTANGLES, N]"""
     tilted: te.Tensor | None
-    """1 where the rectangles are turned by 45 degrees. None if no node has such rectangles."""
+    """1 where the rectangles are rotated by 45 degrees. None if no node has such rectangles."""
     thresholds: te.Tensor
 
     cell_count: ClassVar = 4 * RECTANGLES
     term_count: ClassVar = RECTANGLES + 1
 
     def cells(self, number: Expr, cell_of: CellOf) -> list[Expr]:
-        tilted, cells = 0 if self.tilted is None else ir.let(self.tilted[number]), []
+        tilted = 0 if self.tilted is None else ir.let(self.tilted[number])
+        cells = []
         for i in range(RECTANGLES):
             x, y, w, h = self._rectangle(i, number)
             for across, down in ((0, 0), (w, 0), (0, h), (w, h)):
@@ -140,7 +145,8 @@ class HaarNodes(Nodes):
         return [*(self.weights[i, number] for i in range(RECTANGLES)), self.thresholds[number]]
 
     def goes_left(self, node: Node, windows: Windows) -> Callable[[Expr], Expr]:
-        (*weights, threshold), features = map(ir.let, node.terms), ir.local("features", windows.slots, "float32")
+        *weights, threshold = map(ir.let, node.terms)
+        features = ir.local("features", windows.slots, "float32")
 
         def part(rectangle: int, i: Expr) -> Expr:
             entries = [windows.entry(i, cell) for cell in node.cells[4 * rectangle : 4 * rectangle + 4]]
@@ -151,7 +157,7 @@ class HaarNodes(Nodes):
         with ir.when(weights[2] != 0):
             for i in windows.each():
                 features[i] += part(2, i)
-        return lambda i: features[i] * windows.normaliser(i) < threshold
+        return lambda i: features[i] * windows.norm_factor(i) < threshold
 
 
 @attrs.frozen(eq=False)
@@ -184,8 +190,9 @@ class LbpNodes(Nodes):
         for i in windows.each():
             for k, cell in enumerate(node.cells):
                 entries[k, i] = windows.entry(i, cell)
-            middles[i], zero = block_sum(1, 1, i), cast(0, "int32")
-            codes[i] = sum(select(block_sum(*at, i) >= middles[i], 1 << k, zero) for k, at in enumerate(_AROUND))
+            middles[i] = block_sum(1, 1, i)
+            zero = cast(0, "int32")
+            codes[i] = sum(select(block_sum(*at, i) >= middles[i], 1 << k, zero) for k, at in enumerate(_LBP_NEIGHBORS))
             bits[i] = self.codes[node.number, codes[i] >> 5] >> (codes[i] & 31) & 1
         return lambda i: bits[i] != 0
 

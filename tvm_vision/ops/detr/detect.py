@@ -10,7 +10,7 @@ from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of
 from ..boxes.boxes import corners
 from ..images.placement import declare_image_sizes
 from ..nms.detections import DetectionTable
-from ..nms.labels import BestClass, declare_classes, only_wanted
+from ..nms.labels import BestClass, declare_classes, mask_unlisted
 from ..rcnn.softmax import TabulateSoftmax
 from ..sort.keys import passes, score_key
 from ..sort.sorting import Sort
@@ -108,13 +108,13 @@ class _Selection:
         return te.compute(boxes.shape, corner, "image_boxes")
 
     def best_pairs(self, schedule: Schedule, boxes: te.Tensor, scores: te.Tensor) -> Results:
-        scores = scores if self.classes is None else only_wanted(scores, self.classes)
+        scores = scores if self.classes is None else mask_unlisted(scores, self.classes)
         return schedule(BestPairs(boxes, scores, self.threshold, self.limit))
 
     def best_rows(self, schedule: Schedule, boxes: te.Tensor, scores: te.Tensor, labels: te.Tensor) -> Results:
         """For scores and labels [B, Q]."""
         column = te.compute((*scores.shape, 1), lambda b, query, _: cast(scores[b, query], self.dtype), "column")
-        column = column if self.classes is None else only_wanted(column, self.classes, labels)
+        column = column if self.classes is None else mask_unlisted(column, self.classes, labels)
         return schedule(BestRows(boxes, column, labels, self.threshold, self.limit))
 
 

@@ -1,7 +1,7 @@
-"""From pixels to normalised block histograms, by the conventions of OpenCV's CPU code.
+"""From pixels to normalized block histograms, by the conventions of OpenCV's CPU HOG.
 
-A pixel's gradient votes for two neighbouring bins. The weight of the vote in a cell is a product of one factor for each
-axis, so every schedule sums down the columns of a block first, and then along it.
+A pixel's gradient votes for two neighboring orientation bins. The spatial weight of the vote in a cell is separable, so
+every schedule first sums down the columns of a block, and then across them.
 """
 
 import math
@@ -25,7 +25,7 @@ _ARCTANGENT = (-0.04432655554792128, 0.1555786518463281, -0.3258083974640975, 0.
 
 
 class Arithmetic(NamedTuple):
-    """The operations that a schedule may replace with quicker ones, which can be wrong in the last few bits."""
+    """The operations that a schedule may replace with faster approximations, which differ in the last few bits."""
 
     let: Let = lambda value: value
     root: Callable[[Expr], Expr] = tirx.sqrt
@@ -35,11 +35,11 @@ class Arithmetic(NamedTuple):
 class Gradient(NamedTuple):
     magnitude: Expr
     direction: Expr
-    """In bins: bin b has its centre at b, so this lies between -0.5 and nbins - 0.5."""
+    """The orientation in units of bins. Bin b is centered on b, so this lies between -0.5 and nbins - 0.5."""
 
 
 class Rescaling(NamedTuple):
-    """One round of a block's normalisation."""
+    """One of the two rounds of L2-Hys normalization."""
 
     scale: Callable[[Expr], Expr]
     """The factor, from the sum of the squares of the block's values."""
@@ -54,7 +54,7 @@ class Rescaling(NamedTuple):
 
 
 def mirror(i: Expr, size: Expr) -> Expr:
-    """Reflects a position that is just outside [0, size). One far outside gives some position inside."""
+    """BORDER_REFLECT_101 for a position just outside [0, size). One far outside is clamped into the range."""
     return tirx.max(tirx.min(tirx.max(i, -i), 2 * size - 2 - i), 0)
 
 
@@ -64,7 +64,7 @@ def unit_clamp(value: Expr) -> Expr:
 
 @attrs.frozen(eq=False)
 class Blocks(Request[te.Tensor]):
-    """The blocks of `image`, a step apart, as float32 [B, rows, columns, K], or if planar [B, K, rows, columns].
+    """The blocks of `image`, `Axis.step` apart, as float32 [B, rows, columns, K], or if planar [B, K, rows, columns].
 
     K runs over [cell x][cell y][bin]. The image is uint8 [B, H, W, C], or uint32 [B, H, W, 1] from a packed `Pyramid`.
     """
@@ -74,7 +74,7 @@ class Blocks(Request[te.Tensor]):
     l2hys_threshold: Expr
     planar: bool
     margin: int
-    """The pixels on each side that are there only for their neighbours' gradients."""
+    """The width of a border that is read only for the gradients of the pixels next to it."""
     is_in_tail: Callable[[Expr, Expr], Expr]
     """Whether pixel (y, x) is among the last `width % 4` of its row."""
 
@@ -84,7 +84,7 @@ class Blocks(Request[te.Tensor]):
 
     @property
     def elements(self) -> int:
-        """How many values are read for a pixel: 1 if it is grey or packed, else 3."""
+        """How many values are read for a pixel: 1 if it is gray or packed, else 3."""
         return min(int(self.image.shape[3]), 3)
 
     @property
@@ -116,29 +116,32 @@ class Blocks(Request[te.Tensor]):
         """A pixel's channels, given a way to read its elements."""
         return [unpack(element(0), c) if self._is_packed else element(c) for c in range(self.channels)]
 
-    def brightness(self, pixel: Expr) -> Expr:
+    def gamma_corrected(self, pixel: Expr) -> Expr:
         return tirx.sqrt(cast(pixel, "float32")) if self.geometry.gamma else cast(pixel, "float32")
 
-    def gradient(self, differences: Sequence[tuple[Expr, Expr]], y: Expr, x: Expr, how: Arithmetic) -> Gradient:
+    def gradient(self, differences: Sequence[tuple[Expr, Expr]], y: Expr, x: Expr, arithmetic: Arithmetic) -> Gradient:
         """The gradient of pixel (y, x), from each channel's central differences (dx, dy)."""
-        let, geometry = how.let, self.geometry
+        let = arithmetic.let
+        geometry = self.geometry
         dx, dy, squared = self._strongest([(let(dx), let(dy)) for dx, dy in differences], y, x, let)
-        half_turn = geometry.nbins / (2 if geometry.signed_gradient else 1)
+        bins_per_180 = geometry.nbins / (2 if geometry.signed_gradient else 1)
         across, down = tirx.abs(dx), tirx.abs(dy)
-        slope = let(how.quotient(tirx.min(across, down), tirx.max(across, down) + 2.22e-16))
-        power, (series, *lower) = let(slope * slope), (cast(c * half_turn / math.pi, "float32") for c in _ARCTANGENT)
+        slope = let(arithmetic.quotient(tirx.min(across, down), tirx.max(across, down) + 2.22e-16))
+        power = let(slope * slope)
+        series, *lower = (cast(c * bins_per_180 / math.pi, "float32") for c in _ARCTANGENT)
         for coefficient in lower:
             series = fma(series, power, coefficient)
         angle = let(series * slope)
-        angle = let(select(down > across, half_turn / 2 - angle, angle))
+        angle = let(select(down > across, bins_per_180 / 2 - angle, angle))
         if geometry.signed_gradient:
-            angle = let(select(dx < 0, half_turn - angle, angle))
+            angle = let(select(dx < 0, bins_per_180 - angle, angle))
         angle = select((dy if geometry.signed_gradient else dx * dy) < 0, geometry.nbins - angle, angle)
-        return Gradient(let(how.root(squared)), let(angle - 0.5))
+        return Gradient(let(arithmetic.root(squared)), let(angle - 0.5))
 
     def bin_fraction(self, direction: Expr, bin: Expr) -> Expr:
-        """How much of a gradient goes to a bin. The first and the last bin are neighbours."""
-        last, distance = self.geometry.nbins - 1, tirx.abs(direction - cast(bin, "float32"))
+        """The linear interpolation weight of an orientation in a bin. The first and the last bin are neighbors."""
+        last = self.geometry.nbins - 1
+        distance = tirx.abs(direction - cast(bin, "float32"))
         direct = unit_clamp(1 - distance)
         return select(bin % max(last, 1) == 0, direct + unit_clamp(distance - last), direct)
 
@@ -146,11 +149,13 @@ class Blocks(Request[te.Tensor]):
         """What a pixel adds to a bin, before it is weighted for a cell."""
         return gradient.magnitude * self.bin_fraction(gradient.direction, bin)
 
-    def normalisation(self, how: Arithmetic) -> tuple[Rescaling, Rescaling]:
+    def normalization(self, arithmetic: Arithmetic) -> tuple[Rescaling, Rescaling]:
         """L2-Hys: a block is scaled to unit length and clipped, and then scaled to unit length again."""
 
         def inverse_length(epsilon: float) -> Callable[[Expr], Expr]:
-            return lambda sum_of_squares: how.quotient(cast(1, "float32"), how.root(sum_of_squares) + epsilon)
+            return lambda sum_of_squares: arithmetic.quotient(
+                cast(1, "float32"), arithmetic.root(sum_of_squares) + epsilon
+            )
 
         def clipped(value: Expr, scale: Expr) -> Expr:
             return tirx.min(value * scale, self.l2hys_threshold)
@@ -160,7 +165,7 @@ class Blocks(Request[te.Tensor]):
 
     def compute(self, schedule: Schedule) -> te.Tensor:
         blocks = self._histograms(schedule)
-        for rescaling in self.normalisation(Arithmetic()):
+        for rescaling in self.normalization(Arithmetic()):
             blocks = rescaling.of(blocks)
 
         def element(*index: Expr) -> Expr:
@@ -169,11 +174,13 @@ class Blocks(Request[te.Tensor]):
         return te.compute(self.shape, element, "blocks", STORED)
 
     def _histograms(self, schedule: Schedule) -> te.Tensor:
-        """[B, rows, columns, K], not yet normalised."""
-        geometry, x, y = self.geometry, self.geometry.x, self.geometry.y
+        """[B, rows, columns, K], not yet normalized."""
+        geometry = self.geometry
+        x, y = self.geometry.x, self.geometry.y
         batch, height, width, _ = self.image.shape
         magnitude, direction = schedule(Tabulate((batch, height, width), self._tabulated_gradient)).values()
-        (down, py), (along, px) = _weights(y, "down"), _weights(x, "along")
+        down, py = _weights(y, "down")
+        along, px = _weights(x, "along")
 
         def column_sum(b: Expr, row: Expr, plane: Expr, column: Expr) -> Expr:
             at = b, row * y.step + py, column
@@ -181,9 +188,12 @@ class Blocks(Request[te.Tensor]):
             return te.sum(down[plane // geometry.nbins, py] * vote, py)
 
         def histogram(b: Expr, row: Expr, column: Expr, k: Expr) -> Expr:
-            return te.sum(along[k // geometry.planes, px] * sums[b, row, k % geometry.planes, column * x.step + px], px)
+            return te.sum(
+                along[k // geometry.column_length, px] * sums[b, row, k % geometry.column_length, column * x.step + px],
+                px,
+            )
 
-        sums = te.compute((batch, self.rows, geometry.planes, width), column_sum, "column_sums")
+        sums = te.compute((batch, self.rows, geometry.column_length, width), column_sum, "column_sums")
         return te.compute((batch, self.rows, self.columns, geometry.block_length), histogram, "histograms")
 
     def _tabulated_gradient(self, let: Let, b: Expr, y: Expr, x: Expr) -> dict[str, Expr]:
@@ -192,7 +202,7 @@ class Blocks(Request[te.Tensor]):
 
         def difference(after: tuple[Expr, Expr], before: tuple[Expr, Expr]) -> list[Expr]:
             pixels = (self.pixel(lambda element: self.image[b, *at, element]) for at in (after, before))
-            return [self.brightness(end) - self.brightness(start) for end, start in zip(*pixels, strict=True)]
+            return [self.gamma_corrected(end) - self.gamma_corrected(start) for end, start in zip(*pixels, strict=True)]
 
         dx, dy = difference((row, right), (row, left)), difference((bottom, column), (top, column))
         differences = list(zip(dx, dy, strict=True))
@@ -201,15 +211,15 @@ class Blocks(Request[te.Tensor]):
     def _strongest(self, differences: list[tuple[Expr, Expr]], y: Expr, x: Expr, let: Let) -> tuple[Expr, ...]:
         """dx, dy and the squared length, of the channel where that is greatest.
 
-        Near-ties are common, so the lengths are rounded just as OpenCV rounds them. It gives a tie to the first
-        channel, but to the last in a row's tail: the pixels that its vector loop leaves over.
+        Near-ties are common, so the lengths are rounded just as OpenCV rounds them. It breaks a tie toward the first
+        channel, but toward the last in a row's tail: the pixels that its SIMD loop leaves over.
         """
         best, *others = ((dx, dy, let(dx * dx + dy * dy)) for dx, dy in differences)
         for other in others:
-            wins = other[2] > best[2]
+            is_stronger = other[2] > best[2]
             if self.geometry.x.win_stride % 4 or self.geometry.x.window % 4:
-                wins = tirx.any(wins, tirx.all(other[2] >= best[2], self.is_in_tail(y, x)))
-            best = tuple(let(select(wins, new, old)) for new, old in zip(other, best, strict=True))
+                is_stronger = tirx.any(is_stronger, tirx.all(other[2] >= best[2], self.is_in_tail(y, x)))
+            best = tuple(let(select(is_stronger, new, old)) for new, old in zip(other, best, strict=True))
         return best
 
 

@@ -32,19 +32,19 @@ class Axis(NamedTuple):
 
     @property
     def step(self) -> int:
-        """The pixels between the blocks that are computed. Every block of every window is one of those."""
+        """The stride of the blocks that are computed, in pixels. Every block of every window is one of those."""
         return math.gcd(self.win_stride, self.block_stride)
 
     def windows_in(self, pixels: Expr) -> Expr:
         return tirx.max(pixels - self.window + self.win_stride, 0) // self.win_stride
 
     def steps_in(self, pixels: Expr) -> Expr:
-        """How many blocks, a step apart, cover all the windows that fit this many pixels."""
+        """How many computed blocks cover all the windows that fit this many pixels."""
         windows = self.windows_in(pixels)
         return tirx.min(windows, 1) * (self.block_index(tirx.max(windows - 1, 0), self.blocks - 1) + 1)
 
     def block_index(self, window: Expr, block: Expr) -> Expr:
-        """The number of a window's block among those that are computed."""
+        """The index of a window's block among the computed ones."""
         return window * (self.win_stride // self.step) + block * (self.block_stride // self.step)
 
     def weight(self, cell: Expr, pixel: Expr) -> Expr:
@@ -53,10 +53,15 @@ class Axis(NamedTuple):
         Python numbers give a Python number.
         """
         if isinstance(cell, int) and isinstance(pixel, int):
-            exp, greater = math.exp, max
+            exp = math.exp
+            greater = max
         else:
-            exp, greater, cell, pixel = tirx.exp, tirx.max, cast(cell, "float32"), cast(pixel, "float32")
-        spread, distance = (pixel - self.block / 2) / self.sigma, (pixel + 0.5) / self.cell - (cell + 0.5)
+            exp = tirx.exp
+            greater = tirx.max
+            cell = cast(cell, "float32")
+            pixel = cast(pixel, "float32")
+        spread = (pixel - self.block / 2) / self.sigma
+        distance = (pixel + 0.5) / self.cell - (cell + 0.5)
         return exp(-0.5 * spread * spread) * greater(1 - greater(distance, -distance), 0.0)
 
 
@@ -82,13 +87,13 @@ class Geometry(NamedTuple):
         return self._axis(1)
 
     @property
-    def planes(self) -> int:
-        """How many values one column of a block's cells has. A plane is one pair of [cell y][bin]."""
+    def column_length(self) -> int:
+        """The number of histogram values in one column of a block's cells, indexed as [cell y][bin]."""
         return self.y.cells * self.nbins
 
     @property
     def block_length(self) -> int:
-        return self.x.cells * self.planes
+        return self.x.cells * self.column_length
 
     @property
     def descriptor_length(self) -> int:

@@ -26,7 +26,7 @@ from .geometry import Geometry
 
 @attrs.frozen(eq=False)
 class _Windows(Request[te.Tensor]):
-    """Work for each window of some images. `blocks` is the result of the request `source`."""
+    """A computation for each sliding window of a batch. `blocks` is the result of the request `source`."""
 
     source: Blocks
     blocks: te.Tensor
@@ -38,11 +38,12 @@ class _Windows(Request[te.Tensor]):
     @property
     def grid(self) -> tuple[Expr, Expr, Expr]:
         """The number of images, and of rows and columns of windows in each."""
-        (batch, height, width, _), margins = self.source.image.shape, 2 * self.source.margin
+        batch, height, width, _ = self.source.image.shape
+        margins = 2 * self.source.margin
         return batch, self.geometry.y.windows_in(height - margins), self.geometry.x.windows_in(width - margins)
 
     def block_value(self, b: Expr, row: Expr, column: Expr, i: Expr, j: Expr, k: Expr) -> Expr:
-        """Value `k` of the block that is `i` across and `j` down in a window."""
+        """Value `k` of the block in column `i` and row `j` of a window."""
         x, y = self.geometry.x, self.geometry.y
         return self.blocks[self.source.index(b, y.block_index(row, j), x.block_index(column, i), k)]
 
@@ -67,7 +68,8 @@ class Descriptors(_Windows):
         return self.block_value(b, row, column, i, j, k)
 
     def compute(self, schedule: Schedule) -> te.Tensor:
-        columns, length = self.grid[2], self.geometry.block_length
+        columns = self.grid[2]
+        length = self.geometry.block_length
 
         def element(b: Expr, window: Expr, d: Expr) -> Expr:
             return self.value(b, window // columns, window % columns, d // length, d % length)
@@ -86,7 +88,7 @@ class Scores(_Windows):
         return cast(self.svm[self.geometry.descriptor_length], "float32")
 
     def weight(self, i: Expr, j: Expr, k: Expr) -> Expr:
-        """For value `k` of the block that is `i` across and `j` down."""
+        """The SVM's weight for value `k` of the block in column `i` and row `j`."""
         return cast(self.svm[(i * self.geometry.y.blocks + j) * self.geometry.block_length + k], "float32")
 
     def add_product(self, total: Expr, weight: Expr, *at: Expr) -> Expr:
@@ -94,7 +96,8 @@ class Scores(_Windows):
         return fma(self.block_value(*at), weight, total)
 
     def compute(self, schedule: Schedule) -> te.Tensor:
-        x, y, length = self.geometry.x, self.geometry.y, self.geometry.block_length
+        x, y = self.geometry.x, self.geometry.y
+        length = self.geometry.block_length
         i, j, k = (te.reduce_axis((0, n), name) for n, name in ((x.blocks, "i"), (y.blocks, "j"), (length, "k")))
 
         def over_blocks(b: Expr, row: Expr, column: Expr, value: Expr) -> Expr:
@@ -131,14 +134,16 @@ def _blocks_of_batch(inputs: Inputs, geometry: Geometry, channels: int, planar: 
 
 
 def _blocks_of_atlas(pyramid: Pyramid, atlases: te.Tensor, geometry: Geometry, l2hys_threshold: Expr) -> Blocks:
-    (stride_x, stride_y), number = geometry.win_stride, te.reduce_axis((0, pyramid.levels.shape[0]), "level")
+    stride_x, stride_y = geometry.win_stride
+    number = te.reduce_axis((0, pyramid.levels.shape[0]), "level")
 
     def tail_start(row: Expr, column: Expr) -> Expr:
-        level, x, y = pyramid.level(number), column * stride_x, row * stride_y
+        level = pyramid.level(number)
+        x, y = column * stride_x, row * stride_y
         is_inside = tirx.all(x >= level.left, x < level.right, y >= level.top, y < level.bottom)
         return te.max(select(is_inside, level.left + (level.width + 2 * _padding(level)[0]) // 4 * 4, 0), number)
 
-    # Levels' frames begin at multiples of the stride. This stage is computed only if it is read.
+    # Each level's region begins at a multiple of the stride. This stage is computed only if it is read.
     rows, columns = pyramid.height // stride_y, pyramid.width // stride_x
     starts = te.compute((rows, columns), tail_start, "tail_starts")
 
@@ -182,7 +187,8 @@ def hog_detect_batch(
     blocks = _blocks_of_atlas(
         pyramid, schedule(pyramid), geometry, inputs.scalar("l2hys_threshold", "float32", least=0)
     )
-    scores, threshold = _scores(inputs, schedule, blocks, svm_dtype), inputs.scalar("hit_threshold", "float32")
+    scores = _scores(inputs, schedule, blocks, svm_dtype)
+    threshold = inputs.scalar("hit_threshold", "float32")
 
     def score(b: Expr, grid: Grid, row: Expr, column: Expr) -> Expr:
         return scores[b, row, grid.start + column]

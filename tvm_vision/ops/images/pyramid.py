@@ -1,7 +1,7 @@
-"""Resizing as OpenCV's INTER_LINEAR_EXACT does, to many sizes at once.
+"""An image pyramid, resized as by OpenCV's INTER_LINEAR_EXACT.
 
-The levels are packed into one image, the atlas. A detector then runs over that as over any other image, with the
-same launches whatever the number of levels, and drops the windows that do not lie within one level.
+All levels are packed into one image, the atlas. A detector runs its single-scale kernels once over the atlas, whatever
+the number of levels, and ignores the windows that do not lie within one level.
 """
 
 import math
@@ -21,7 +21,7 @@ _ONE = 1 << _FRACTION_BITS
 
 
 class Tap(NamedTuple):
-    """Along one axis, the two pixels that a resized one lies between, and the weight of the second in 256ths."""
+    """Linear interpolation along one axis: the two source pixels, and the weight of the second in 256ths."""
 
     first: Expr
     second: Expr
@@ -39,7 +39,7 @@ def reflect(i: Expr, size: Expr) -> Expr:
 class Pyramid(Request[te.Tensor]):
     """The atlas of `image` [H, W, C]: uint8 [height, width, channels], from the image's first `channels` channels.
 
-    Each level's frame is filled with its image and a mirrored border. What lies outside every frame is not written.
+    Each level's region is filled with its image and a reflected border. Pixels outside every region are not written.
     A batch [B, H, W, C] gives a batch of atlases.
     """
 
@@ -53,7 +53,7 @@ class Pyramid(Request[te.Tensor]):
 
     @classmethod
     def declare(cls, inputs: Inputs, image: te.Tensor, channels: int, packed: bool = False) -> "Pyramid":
-        """Takes the fields of a `api.plans.atlas.Atlas` as the operator's next arguments."""
+        """Declares the fields of an `api.sliding_window.atlas.Atlas` as the operator's next arguments."""
         levels = inputs.tensor("levels", ["level_count", len(Level._fields)], "int32", "constant")
         return cls(image, levels, inputs.count("atlas_width"), inputs.count("atlas_height"), channels, packed)
 
@@ -66,12 +66,12 @@ class Pyramid(Request[te.Tensor]):
         return "uint32" if self.packed else "uint8"
 
     @property
-    def jobs(self) -> Expr:
-        """How many levels all images have together."""
+    def tasks(self) -> Expr:
+        """The number of (image, level) pairs."""
         return math.prod(self.image.shape[:-3], start=self.levels.shape[0])
 
-    def job(self, number: Expr) -> tuple[list[Expr], Level]:
-        """In a program, one of those levels, after its image's index in the batch, if there is a batch."""
+    def task(self, number: Expr) -> tuple[list[Expr], Level]:
+        """One (image, level) pair. The image's index is a list, which is empty if there is no batch axis."""
         *image, level = map(ir.let, unravel(number, (*self.image.shape[:-3], self.levels.shape[0])))
         return image, Level(*map(ir.let, self.level(level)))
 
@@ -103,8 +103,8 @@ class Pyramid(Request[te.Tensor]):
     def compute(self, schedule: Schedule) -> te.Tensor:
         with ir.Program("pyramid") as program:
             atlas = program.array("atlas", self.shape, self.dtype)
-            for number in schedule.each(self.jobs):
-                image, level = self.job(number)
+            for number in schedule.each(self.tasks):
+                image, level = self.task(number)
                 for y in ir.loop(level.top, level.bottom):
                     for x in ir.loop(level.left, level.right):
                         row, column = self.row_tap(level, y, ir.let), self.column_tap(level, x, ir.let)

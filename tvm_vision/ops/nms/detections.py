@@ -1,4 +1,4 @@
-"""From the survivors of each class to one table of detections for each image."""
+"""Merging the boxes that each class keeps into one table of detections for each image."""
 
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from .greedy import Survivors
 
 @attrs.frozen(eq=False)
 class MergeClasses(Request[Results]):
-    """Each image's best `limit` survivors, by falling score, then box, then class, as the fields of `Detections`.
+    """Each image's best `limit` survivors, by descending score, then box, then class, as the fields of `Detections`.
 
     Rows past the count hold 0, and -1 in `classes` and `indices`.
     """
@@ -31,10 +31,12 @@ class MergeClasses(Request[Results]):
     """[B, N], reported in place of the class."""
 
     def compute(self, schedule: Schedule) -> Results:
-        """Each class is already in order, so each row takes the best of the classes' first remaining survivors."""
-        (keys, indices, counts), (batch, _, classes) = self.survivors, self.scores.shape
+        """A k-way merge: each class is already sorted, so each row takes the best of the classes' next survivors."""
+        keys, indices, counts = self.survivors
+        batch, _, classes = self.scores.shape
         with ir.Program("merge_classes") as program:
-            table, taken = DetectionTable(program, self), program.array("taken", (batch, classes), "int32")
+            table = DetectionTable(program, self)
+            taken = program.array("taken", (batch, classes), "int32")
             for b in schedule.each(batch):
                 total = ir.variable(0)
                 for c in ir.loop(classes):
@@ -42,13 +44,15 @@ class MergeClasses(Request[Results]):
                     total.value += counts[b, c]
                 table.count[b] = tirx.min(total.value, self.limit)
                 for row in ir.loop(table.count[b]):
-                    best, best_key, best_index = ir.variable(-1), ir.variable(0, dtype_of(keys)), ir.variable(0)
+                    best = ir.variable(-1)
+                    best_key, best_index = ir.variable(0, dtype_of(keys)), ir.variable(0)
                     for c in ir.loop(classes):
                         with ir.when(taken[b, c] < counts[b, c]):
                             key, index = ir.let(keys[b, c, taken[b, c]]), ir.let(indices[b, c, taken[b, c]])
                             is_better = precedes(key, index, best_key.value, best_index.value)
                             with ir.when(tirx.any(best.value < 0, is_better)):
-                                best.value, best_key.value, best_index.value = c, key, index
+                                best.value = c
+                                best_key.value, best_index.value = key, index
                     table.write(b, row, best_index.value, best.value)
                     taken[b, best.value] += 1
                 for row in ir.loop(table.count[b], self.limit):
@@ -57,7 +61,7 @@ class MergeClasses(Request[Results]):
 
 
 class Candidates(Protocol):
-    """What a table's rows are taken from. The fields are those of `MergeClasses`."""
+    """The source of a table's rows. The fields are those of `MergeClasses`."""
 
     @property
     def boxes(self) -> te.Tensor: ...
@@ -100,4 +104,6 @@ class DetectionTable:
         boxes, scores, classes, indices = self._fields.values()
         for corner, value in enumerate(box):
             boxes[b, row, corner] = value
-        scores[b, row], classes[b, row], indices[b, row] = score, label, index
+        scores[b, row] = score
+        classes[b, row] = label
+        indices[b, row] = index

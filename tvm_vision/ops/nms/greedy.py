@@ -1,4 +1,4 @@
-"""Greedy non-maximum suppression: in order of score, a box is kept unless it overlaps one that was kept before it."""
+"""Greedy NMS: in order of descending score, a box is kept unless it overlaps a box that was kept before it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,7 @@ from ..sort.sorting import Sort
 
 @attrs.frozen(eq=False)
 class Suppress(Request[tuple[te.Tensor, te.Tensor]]):
-    """For each image, the boxes that greedy suppression keeps, best first: indices[B, limit] and count[B].
+    """For each image, the boxes that greedy NMS keeps, best first: indices[B, limit] and count[B].
 
     The candidates are the boxes whose score `passes` the threshold. Indices past the count are -1.
     """
@@ -35,10 +35,12 @@ class Suppress(Request[tuple[te.Tensor, te.Tensor]]):
     groups: te.Tensor | None = None
     """[B, N]. Boxes suppress only within their group."""
     top_k: Expr | None = None
-    """Only so many of the best boxes take part: at most N."""
+    """The pre-NMS top-k: only this many of the best boxes are candidates. At most N."""
 
     def compute(self, schedule: Schedule) -> tuple[te.Tensor, te.Tensor]:
-        order, batch, groups = _best_first(schedule, self.scores, self.top_k), self.scores.shape[0], self.groups
+        order = _best_first(schedule, self.scores, self.top_k)
+        batch = self.scores.shape[0]
+        groups = self.groups
         boxes = stored(self.boxes)
         with ir.Program("suppress") as program:
             indices = program.array("indices", (batch, self.limit), "int64")
@@ -46,8 +48,8 @@ class Suppress(Request[tuple[te.Tensor, te.Tensor]]):
             for b in schedule.each(batch):
 
                 def suppresses(kept: Expr, index: Expr) -> Expr:
-                    compete = True if groups is None else groups[b, kept] == groups[b, index]
-                    return tirx.all(_exceeds(self.overlap, boxes, b, kept, index), compete)
+                    is_same_group = True if groups is None else groups[b, kept] == groups[b, index]
+                    return tirx.all(_exceeds(self.overlap, boxes, b, kept, index), is_same_group)
 
                 count = _keep_greedily(self, order, (b,), indices, suppresses)
                 counts[b] = count
@@ -69,7 +71,7 @@ class Survivors(NamedTuple):
 
 @attrs.frozen(eq=False)
 class SuppressClasses(Request[Survivors]):
-    """Greedy suppression within each class of each image, among the boxes whose score `passes` the threshold."""
+    """Greedy NMS within each class of each image, among the boxes whose score `passes` the threshold."""
 
     boxes: te.Tensor
     """[B, N, 4 or 5], as `overlap` reads them."""
@@ -79,20 +81,21 @@ class SuppressClasses(Request[Survivors]):
     overlap: Overlap
     limit: Expr
     """The most boxes to keep in a class: at most N."""
-    ceiling: te.Tensor | None = None
-    """[B, N], no less than any score of that box. A schedule may skip a box whose ceiling does not pass."""
+    score_bound: te.Tensor | None = None
+    """[B, N]: an upper bound on each box's scores, such as its objectness. A box may be skipped if that fails."""
     classes_last: bool = False
-    """A hint that a box's scores are neighbours in memory."""
+    """A hint that a box's scores are contiguous in memory."""
 
     def compute(self, schedule: Schedule) -> Survivors:
-        order, (batch, _, classes) = _best_first(schedule, self.scores), self.scores.shape
+        order = _best_first(schedule, self.scores)
+        batch, _, classes = self.scores.shape
         boxes = stored(self.boxes)
         with ir.Program("suppress_classes") as program:
             keys = program.array("kept_keys", (batch, classes, self.limit), f"uint{bits_of(dtype_of(self.scores))}")
             indices = program.array("kept_indices", (batch, classes, self.limit), "int32")
             counts = program.array("kept_counts", (batch, classes), "int32")
-            for job in schedule.each(batch * classes):
-                b, c = ir.let(job // classes), ir.let(job % classes)
+            for task in schedule.each(batch * classes):
+                b, c = ir.let(task // classes), ir.let(task % classes)
                 suppresses = partial(_exceeds, self.overlap, boxes, b)
                 counts[b, c] = _keep_greedily(self, order, (b, c), indices, suppresses)
                 for position in ir.loop(counts[b, c]):
@@ -101,7 +104,7 @@ class SuppressClasses(Request[Survivors]):
 
 
 def _best_first(schedule: Schedule, scores: te.Tensor, top_k: Expr | None = None) -> te.Tensor:
-    """For scores [B, N, ...], the boxes' indices along axis 1 by falling score."""
+    """For scores [B, N, ...], the boxes' indices along axis 1 by descending score."""
     keys = te.compute(scores.shape, lambda *index: score_key(scores[index]), "score_keys")
     boxes = te.compute(scores.shape, lambda *index: cast(index[1], "int32"), "box_indices")
     return schedule(Sort(keys, [boxes], axis=1, top_k=top_k))[0]
@@ -123,7 +126,8 @@ def _keep_greedily(
 
     `row` is (image,) or (image, class). `suppresses(kept, index)` takes the indices of two boxes.
     """
-    (b, *c), count = row, ir.variable(0)
+    b, *c = row
+    count = ir.variable(0)
     for rank in ir.loop(order.shape[1]):
         index = ir.let(order[b, rank, *c])
         with ir.when(count.value < request.limit, passes(ir.let(request.scores[b, index, *c]), request.threshold)):

@@ -1,4 +1,4 @@
-"""Soft NMS: the best remaining box is taken, and lowers the scores of those that it overlaps."""
+"""Soft-NMS (arXiv:1704.04503): repeatedly selects the best remaining box, and decays the scores of overlapping ones."""
 
 import math
 from typing import Any
@@ -15,15 +15,15 @@ from tvm_vision.options import box_columns
 from ..boxes.boxes import Overlap, corners
 from .suppression import group_type
 
-TAKEN = -math.inf
-"""The score of a box that has been taken. It passes no threshold."""
+SELECTED = -math.inf
+"""The score given to a box once it is selected. It passes no threshold."""
 
 
 @attrs.frozen(eq=False)
 class SoftSuppress(Request[Results]):
-    """The boxes in the order taken: scores[1, limit], indices[1, limit] and count[1]. Past the count are 0 and -1.
+    """The boxes in the order selected: scores[1, limit], indices[1, limit] and count[1], padded with 0 and -1.
 
-    A score is multiplied by one `weight` at a time, in that order, which fixes how it is rounded.
+    A score is multiplied by one `weight` at a time, in that order, which fixes its rounding.
     """
 
     boxes: te.Tensor
@@ -35,50 +35,57 @@ class SoftSuppress(Request[Results]):
     overlap: Overlap
     """Only an IoU over its threshold lowers a score."""
     sigma: Expr | None
-    """Of the gaussian weight. Without it, the weight is linear."""
+    """The parameter of the Gaussian decay. None means linear decay."""
     threshold: Expr
-    """A box is taken only if its score is over this."""
+    """A box is selected only if its score is above this."""
     limit: Expr
-    """The most boxes to take: at most N."""
+    """The most boxes to select: at most N."""
 
-    def weight(self, box: Any, taken: Any) -> Expr:
-        """From 0 to 1: what the score of `box` is multiplied by."""
-        iou = ir.let(self.overlap.iou(box, taken))
+    def weight(self, box: Any, selected: Any) -> Expr:
+        """The factor, from 0 to 1, by which selecting `selected` multiplies the score of `box`."""
+        iou = ir.let(self.overlap.iou(box, selected))
         if self.sigma is None:
             return select(iou > self.overlap.threshold, 1 - iou, 1)
         return decay(iou * iou / self.sigma)
 
     def may_pass(self, score: Expr) -> Expr:
-        """Whether a score is still worth scaling. A negative one rises as it is scaled, as far as 0."""
+        """Whether a score can still pass. A negative score rises toward 0 as it decays."""
         return tirx.any(score > self.threshold, self.threshold < 0)
 
     def compete(self, i: Expr, j: Expr) -> Expr:
         return True if self.groups is None else self.groups[i] == self.groups[j]
 
     def compute(self, schedule: Schedule) -> Results:
-        (n,), read = self.scores.shape, self.overlap.read
+        (n,) = self.scores.shape
+        read = self.overlap.read
         with ir.Program("soft_suppress") as program:
-            taken, scores = TakenList(program, self), program.array("scores_left", (n,), dtype_of(self.scores))
+            selected = SelectedList(program, self)
+            scores = program.array("scores_left", (n,), dtype_of(self.scores))
             for _ in schedule.each(1):
-                count, best = ir.variable(0), ir.variable(0)
+                count = ir.variable(0)
+                best = ir.variable(0)
                 for i in ir.loop(n):
                     scores[i] = self.scores[i]
                 with ir.repeat(count.value < self.limit, best.value >= 0):
-                    best.value, score = -1, ir.variable(self.threshold)
+                    best.value = -1
+                    score = ir.variable(self.threshold)
                     for i in ir.loop(n):
                         with ir.when(scores[i] > score.value):
-                            best.value, score.value = i, scores[i]
+                            best.value = i
+                            score.value = scores[i]
                     with ir.when(best.value >= 0):
-                        taken.write(count.value, score.value, best.value)
-                        count.value, scores[best.value], box = count.value + 1, TAKEN, read(self.boxes, best.value)
+                        selected.write(count.value, score.value, best.value)
+                        count.value += 1
+                        scores[best.value] = SELECTED
+                        box = read(self.boxes, best.value)
                         for i in ir.loop(n):
                             with ir.when(self.compete(i, best.value)):
                                 scores[i] *= self.weight(read(self.boxes, i), box)
-                taken.finish(count.value)
-        return taken.results()
+                selected.finish(count.value)
+        return selected.results()
 
 
-class TakenList:
+class SelectedList:
     """The results of `SoftSuppress`, for a program to write."""
 
     def __init__(self, program: ir.Program, request: SoftSuppress) -> None:
@@ -88,10 +95,11 @@ class TakenList:
         self._count = program.array("taken_count", (1,), "int32")
 
     def write(self, position: Expr, score: Expr, index: Expr) -> None:
-        self._scores[0, position], self._indices[0, position] = score, index
+        self._scores[0, position] = score
+        self._indices[0, position] = index
 
     def finish(self, count: Expr, thread: Expr = 0, threads: int = 1) -> None:
-        """Writes the count and the padding. Threads may share that."""
+        """Writes the count and the padding. Several threads may call it together."""
         with ir.when(thread == 0):
             self._count[0] = count
         for position in ir.loop(count + thread, self._limit, threads):
@@ -112,20 +120,18 @@ def soft_nms(
     method: str = "gaussian",
     box_format: str = "xyxy",
 ) -> Results:
-    def listed(name: str, given: str, wanted: str) -> te.Tensor:
+    def load_as(name: str, given: str, result_dtype: str) -> te.Tensor:
         values = inputs.tensor(name, ["n"], given, "strided")
-        return te.compute(values.shape, lambda i: cast(values[i], wanted), f"wide_{name}")
+        return te.compute(values.shape, lambda i: cast(values[i], result_dtype), f"wide_{name}")
 
     dtype = compute_type(box_dtype, score_dtype)
     boxes = corners(inputs.tensor("boxes", ["n", box_columns(box_format)], box_dtype, "strided"), box_format, dtype)
-    scores = listed("scores", score_dtype, dtype)
-    groups = listed("idxs", idx_dtype, group_type(idx_dtype)) if idx_dtype else None
+    scores = load_as("scores", score_dtype, dtype)
+    groups = load_as("idxs", idx_dtype, group_type(idx_dtype)) if idx_dtype else None
     sigma = inputs.scalar("sigma", dtype, least=1e-30) if method == "gaussian" else None
     overlap = Overlap.of(
         box_format, inputs.scalar("iou_threshold", dtype, least=0) if sigma is None else cast(0, dtype)
     )
-    threshold, limit = (
-        inputs.scalar("score_threshold", dtype, allows_nan=True),
-        inputs.count("max_output", at_most=scores.shape[0]),
-    )
+    threshold = inputs.scalar("score_threshold", dtype, allows_nan=True)
+    limit = inputs.count("max_output", at_most=scores.shape[0])
     return schedule(SoftSuppress(boxes, scores, groups, overlap, sigma, threshold, limit))

@@ -1,4 +1,4 @@
-"""The NMS operators, and the last steps that every detector shares."""
+"""The NMS operators, and the post-processing that all detectors share: class selection, NMS and the merge."""
 
 import attrs
 from tvm import te, tirx
@@ -10,19 +10,19 @@ from tvm_vision.options import box_columns
 from ..boxes.boxes import Overlap, corners
 from .detections import MergeClasses
 from .greedy import Suppress, SuppressClasses, Survivors
-from .labels import BestClass, declare_classes, no_score, only_wanted
+from .labels import BestClass, declare_classes, mask_unlisted, no_score
 
 
 @attrs.frozen(eq=False)
 class Selection:
-    """The run-time arguments shared by every operator that returns `Detections`."""
+    """The thresholds, limits and class filter of every operator that returns `Detections`."""
 
     overlap: Overlap
     score_threshold: Expr | None
     max_per_class: Expr
     max_output: Expr
     classes: te.Tensor | None = None
-    """Those to keep."""
+    """The classes to keep, or None for all."""
 
     @classmethod
     def declare(
@@ -34,10 +34,10 @@ class Selection:
         return cls(overlap, threshold, *limits, declare_classes(inputs, class_dtype))
 
     def request(
-        self, boxes: te.Tensor, scores: te.Tensor, ceiling: te.Tensor | None = None, classes_last: bool = False
+        self, boxes: te.Tensor, scores: te.Tensor, score_bound: te.Tensor | None = None, classes_last: bool = False
     ) -> SuppressClasses:
         limit = tirx.min(tirx.min(self.max_per_class, self.max_output), boxes.shape[1])
-        return SuppressClasses(boxes, scores, self.score_threshold, self.overlap, limit, ceiling, classes_last)
+        return SuppressClasses(boxes, scores, self.score_threshold, self.overlap, limit, score_bound, classes_last)
 
 
 def detect(
@@ -48,27 +48,30 @@ def detect(
     class_agnostic: bool = False,
     multi_label: bool = True,
     *,
-    ceiling: te.Tensor | None = None,
+    score_bound: te.Tensor | None = None,
     reported: te.Tensor | None = None,
     classes_last: bool = False,
 ) -> Results:
     """Detections from scores[B, N, C], and boxes[B, N, 4 or 5] or a box for each class, [B, N, C, 4 or 5].
 
-    `reported` stands in for the boxes in the result.
+    If `reported` is given, the result holds those boxes, such as the same ones in the original image's pixels.
     """
     labels = None
     if class_agnostic or not multi_label:
         classes_last = False
-        best, chosen = schedule(BestClass(scores, selection.score_threshold, ceiling, selection.classes))
+        best, chosen = schedule(BestClass(scores, selection.score_threshold, score_bound, selection.classes))
         if class_agnostic:
-            scores, labels, ceiling = te.compute((*best.shape, 1), lambda b, n, _: best[b, n], "best"), chosen, None
+            scores = te.compute((*best.shape, 1), lambda b, n, _: best[b, n], "best")
+            labels = chosen
+            score_bound = None
             boxes = boxes if boxes.ndim == 3 else _of_class(boxes, chosen)
         else:
-            scores, ceiling = in_one_class(best, chosen, scores.shape[2]), best
+            scores = in_one_class(best, chosen, scores.shape[2])
+            score_bound = best
     elif selection.classes is not None:
-        scores = only_wanted(scores, selection.classes)
+        scores = mask_unlisted(scores, selection.classes)
     if boxes.ndim == 3:
-        survivors = schedule(selection.request(boxes, scores, ceiling, classes_last))
+        survivors = schedule(selection.request(boxes, scores, score_bound, classes_last))
     else:
         survivors = suppress_own_boxes(schedule, selection, boxes, scores)
     reported = boxes if reported is None else reported
@@ -76,17 +79,17 @@ def detect(
 
 
 def suppress_own_boxes(schedule: Schedule, selection: Selection, boxes: te.Tensor, scores: te.Tensor) -> Survivors:
-    """For boxes[B, N, C, 4 or 5]. Each class of each image is suppressed as an image that has one class."""
+    """NMS of class-specific boxes[B, N, C, 4 or 5]. Each class of each image is treated as a one-class image."""
     batch, n, classes, columns = boxes.shape
     lists = batch * classes
-    own_boxes = te.compute((lists, n, columns), lambda j, i, k: boxes[j // classes, i, j % classes, k], "list_boxes")
-    own_scores = te.compute((lists, n, 1), lambda j, i, _: scores[j // classes, i, j % classes], "list_scores")
+    list_boxes = te.compute((lists, n, columns), lambda j, i, k: boxes[j // classes, i, j % classes, k], "list_boxes")
+    list_scores = te.compute((lists, n, 1), lambda j, i, _: scores[j // classes, i, j % classes], "list_scores")
 
     def by_class(x: te.Tensor) -> te.Tensor:
         shape = batch, classes, *list(x.shape)[2:]
         return te.compute(shape, lambda *index: x[index[0] * classes + index[1], 0, *index[2:]], f"class_{x.name}")
 
-    return Survivors(*map(by_class, schedule(selection.request(own_boxes, own_scores))))
+    return Survivors(*map(by_class, schedule(selection.request(list_boxes, list_scores))))
 
 
 @register
@@ -177,5 +180,5 @@ def _of_class(boxes: te.Tensor, labels: te.Tensor) -> te.Tensor:
 
 def in_one_class(best: te.Tensor, labels: te.Tensor, classes: Expr) -> te.Tensor:
     """[B, N, C]: each box's score under its label, and NaN in the other classes."""
-    nothing = no_score(dtype_of(best))
-    return te.compute((*best.shape, classes), lambda b, n, c: select(labels[b, n] == c, best[b, n], nothing), "own")
+    excluded = no_score(dtype_of(best))
+    return te.compute((*best.shape, classes), lambda b, n, c: select(labels[b, n] == c, best[b, n], excluded), "own")

@@ -1,7 +1,7 @@
-"""From the raw outputs of two-stage and dense detectors to proposals and detections, as torchvision computes them.
+"""Post-processing of two-stage and dense detectors, as in torchvision: from raw head outputs to boxes.
 
-Scores are selected first, and only the chosen boxes are decoded. Where a score is the sigmoid of a logit, the logit
-stands in for it until the end: it has the same order, and the same bits on every target.
+The top-k comes first, and only the selected boxes are decoded. Where a score is the sigmoid of a logit, the logit is
+compared in its place until the end: it has the same order, and the same bits on every target.
 """
 
 import itertools
@@ -29,7 +29,7 @@ from .softmax import TabulateSoftmax
 class _Candidate(NamedTuple):
     box: Box
     score: Expr
-    takes_part: Expr
+    is_valid: Expr
     group: Expr
     """Boxes suppress only within their group."""
 
@@ -44,7 +44,8 @@ def fpn_proposal(
     anchor_dtype: str = "float32",
     size_dtype: str | None = "int32",
 ) -> Results:
-    wide, logits, deltas = compute_type(dtype), [], []
+    compute_dtype = compute_type(dtype)
+    logits, deltas = [], []
     for i in range(levels):
         shape = ["batch", "per_cell", f"height{i}", f"width{i}"]
         logits.append(inputs.tensor(f"logits{i}", shape, dtype, label=f"logits[{i}]"))
@@ -52,25 +53,27 @@ def fpn_proposal(
         deltas.append(inputs.tensor(f"deltas{i}", [batch, 4 * per_cell, *grid], dtype, label=f"deltas[{i}]"))
     cells = [x.shape[2] * x.shape[3] for x in logits]
     anchors = inputs.tensor("anchors", [per_cell * sum(cells), 4], anchor_dtype)
-    coder = BoxCoder.declare(inputs, batch, wide, size_dtype)
-    overlap, threshold = (
-        Overlap(inputs.scalar("iou_threshold", wide, least=0)),
-        inputs.scalar("score_threshold", wide, allows_nan=True),
-    )
-    min_size, top_k, rows = inputs.scalar("min_size", wide), inputs.count("top_k"), inputs.count("max_output")
+    coder = BoxCoder.declare(inputs, batch, compute_dtype, size_dtype)
+    overlap = Overlap(inputs.scalar("iou_threshold", compute_dtype, least=0))
+    threshold = inputs.scalar("score_threshold", compute_dtype, allows_nan=True)
+    min_size = inputs.scalar("min_size", compute_dtype)
+    top_k = inputs.count("top_k")
+    rows = inputs.count("max_output")
 
     def logit_at(b: Expr, level: Expr, position: Expr) -> Expr:
-        # The heads are compact, so a position may run past the end of the last axis.
-        return cast(pick(level, [x[b, 0, 0, position] for x in logits]), wide)
+        # The heads are contiguous, so a flat position can index the last axis.
+        return cast(pick(level, [x[b, 0, 0, position] for x in logits]), compute_dtype)
 
     def candidate(b: Expr, level: Expr, position: Expr) -> _Candidate:
-        area, first = ir.let(pick(level, cells)), ir.let(pick(level, _starts(cells)))
-        a, cell, logit = ir.let(position // area), ir.let(position % area), ir.let(logit_at(b, level, position))
-        numbers = [pick(level, [x[b, 4 * a + k, 0, cell] for x in deltas]) for k in range(4)]
-        box = coder.decode(b, Box.at(anchors, (first + cell) * per_cell + a), numbers)
+        area = ir.let(pick(level, cells))
+        first = ir.let(pick(level, _starts(cells)))
+        a, cell = ir.let(position // area), ir.let(position % area)
+        logit = ir.let(logit_at(b, level, position))
+        regression = [pick(level, [x[b, 4 * a + k, 0, cell] for x in deltas]) for k in range(4)]
+        box = coder.decode(b, Box.at(anchors, (first + cell) * per_cell + a), regression)
         return _Candidate(box, logit, tirx.all(is_at_least(box, min_size), tirx.sigmoid(logit) >= threshold), level)
 
-    chosen = schedule(LevelTopK(batch, [per_cell * area for area in cells], logit_at, wide, top_k))
+    chosen = schedule(LevelTopK(batch, [per_cell * area for area in cells], logit_at, compute_dtype, top_k))
     found = _suppress_chosen(schedule, Selection(overlap, threshold, top_k, rows), chosen, candidate, levels)
 
     def propose(let: Let, row: Expr) -> dict[str, Expr]:
@@ -78,7 +81,7 @@ def fpn_proposal(
         count = let(found["count"][b])
         at = b, let(row % rows % tirx.max(count, 1))
         score = select(count > 0, tirx.sigmoid(found["scores"][at]), 0)
-        return {"rois": (cast(b, wide), *Box.at(found["boxes"], *at)), "scores": score}
+        return {"rois": (cast(b, compute_dtype), *Box.at(found["boxes"], *at)), "scores": score}
 
     return schedule(Tabulate((batch * rows,), propose)) | {"count": found["count"]}
 
@@ -94,7 +97,7 @@ def rcnn_detect(
     count_dtype: str = "int32",
     size_dtype: str | None = "int32",
 ) -> Results:
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     logits = inputs.tensor("logits", ["rows", "classes"], dtype)
     rows, classes = logits.shape
     deltas = inputs.tensor("deltas", [rows, 4 * classes], dtype)
@@ -102,12 +105,14 @@ def rcnn_detect(
     batch, n, _ = proposals.shape
     inputs.require(rows == batch * n, "logits: expected a row for each of {} x {} proposals, got {}", batch, n, rows)
     counts = inputs.tensor("proposal_count", [batch], count_dtype, "constant", label="count") if has_count else None
-    coder, selection = BoxCoder.declare(inputs, batch, wide, size_dtype), Selection.declare(inputs, wide)
-    min_size = inputs.scalar("min_size", wide)
+    coder = BoxCoder.declare(inputs, batch, compute_dtype, size_dtype)
+    selection = Selection.declare(inputs, compute_dtype)
+    min_size = inputs.scalar("min_size", compute_dtype)
     by_image = te.compute((batch, n, classes), lambda b, i, c: logits[b * n + i, c], "logits_by_image")
 
     def candidate(b: Expr, i: Expr, c: Expr, probability: Expr) -> dict[str, Expr]:
-        score, corners = ir.variable(no_score(wide)), [ir.variable(0, wide) for _ in Box._fields]
+        score = ir.variable(no_score(compute_dtype))
+        corners = [ir.variable(0, compute_dtype) for _ in Box._fields]
         is_proposal = True if counts is None else cast(i, "int64") < cast(counts[b], "int64")
         with ir.when(c > 0, passes(probability, selection.score_threshold), is_proposal):
             box = coder.decode(b, Box.at(proposals, b, i), [deltas[b * n + i, 4 * c + k] for k in range(4)])
@@ -116,7 +121,7 @@ def rcnn_detect(
                 corner.value = value
         return {"class_boxes": tuple(corner.value for corner in corners), "class_scores": score.value}
 
-    return detect(schedule, selection, *schedule(TabulateSoftmax(by_image, wide, candidate)).values())
+    return detect(schedule, selection, *schedule(TabulateSoftmax(by_image, compute_dtype, candidate)).values())
 
 
 @register
@@ -132,15 +137,17 @@ def dense_detect(
     anchor_dtype: str = "float32",
     size_dtype: str | None = "int32",
 ) -> Results:
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     logits = inputs.tensor("logits", ["batch", "n", "classes"], dtype)
     batch, n, _ = logits.shape
-    deltas, anchors = inputs.tensor("deltas", [batch, n, 4], dtype), inputs.tensor("anchors", [n, 4], anchor_dtype)
+    deltas = inputs.tensor("deltas", [batch, n, 4], dtype)
+    anchors = inputs.tensor("anchors", [n, 4], anchor_dtype)
     centerness = inputs.tensor("centerness", [batch, n, 1], dtype) if has_centerness else None
-    coder, selection = BoxCoder.declare(inputs, batch, wide, size_dtype, coding), Selection.declare(inputs, wide)
+    coder = BoxCoder.declare(inputs, batch, compute_dtype, size_dtype, coding)
+    selection = Selection.declare(inputs, compute_dtype)
     head = _DenseHead(logits, deltas, anchors, coder, selection, inputs.count("top_k"))
     if activation == "softmax":
-        return head.best_of_classes(schedule)
+        return head.class_topk(schedule)
     if levels == 1:
         return head.level_topk(schedule, [n], centerness)
     sizes = [inputs.count(f"level_size{i}") for i in range(levels)]
@@ -158,32 +165,40 @@ class _DenseHead:
     top_k: Expr
 
     def level_topk(self, schedule: Schedule, sizes: list[Expr], centerness: te.Tensor | None) -> Results:
-        """RetinaNet and FCOS: each level offers its best pairs of an anchor and a class."""
-        (batch, _, classes), threshold = self.logits.shape, self.selection.score_threshold
-        wide, starts = dtype_of(threshold), _starts(sizes)
+        """RetinaNet and FCOS: the candidates are each level's top-k (anchor, class) pairs."""
+        batch, _, classes = self.logits.shape
+        threshold = self.selection.score_threshold
+        compute_dtype = dtype_of(threshold)
+        starts = _starts(sizes)
         as_score = tirx.sigmoid if centerness is None else lambda score: score
 
         def anchor_at(level: Expr, position: Expr) -> Expr:
             return pick(level, starts) + position // classes
 
-        def merit_at(b: Expr, level: Expr, position: Expr) -> Expr:
-            logit = ir.let(cast(self.logits[b, pick(level, starts), position], wide))
+        def sort_score_at(b: Expr, level: Expr, position: Expr) -> Expr:
+            logit = ir.let(cast(self.logits[b, pick(level, starts), position], compute_dtype))
             if centerness is None:
                 return logit
             # A score is less than exp(logit / 2), which rules out nearly all of them.
             is_low = logit < tirx.log(threshold) * 2 - 0.01
-            centred = tirx.sigmoid(cast(centerness[b, anchor_at(level, position), 0], wide))
-            return tirx.if_then_else(is_low, no_score(wide), tirx.sqrt(tirx.sigmoid(logit) * centred))
+            center_score = tirx.sigmoid(cast(centerness[b, anchor_at(level, position), 0], compute_dtype))
+            return tirx.if_then_else(is_low, no_score(compute_dtype), tirx.sqrt(tirx.sigmoid(logit) * center_score))
 
         def candidate(b: Expr, level: Expr, position: Expr) -> _Candidate:
-            box, merit = self._box(b, ir.let(anchor_at(level, position))), ir.let(merit_at(b, level, position))
-            return _Candidate(box, merit, passes(ir.let(as_score(merit)), threshold), position % classes)
+            box = self._box(b, ir.let(anchor_at(level, position)))
+            sort_score = ir.let(sort_score_at(b, level, position))
+            return _Candidate(box, sort_score, passes(ir.let(as_score(sort_score)), threshold), position % classes)
 
-        chosen = schedule(LevelTopK(batch, [size * classes for size in sizes], merit_at, wide, self.top_k))
-        found, k = _suppress_chosen(schedule, self.selection, chosen, candidate, classes), chosen.shape[2]
+        chosen = schedule(
+            LevelTopK(batch, [size * classes for size in sizes], sort_score_at, compute_dtype, self.top_k)
+        )
+        found = _suppress_chosen(schedule, self.selection, chosen, candidate, classes)
+        k = chosen.shape[2]
 
         def report(let: Let, b: Expr, row: Expr) -> dict[str, Expr]:
-            slot, score, anchor = let(found["indices"][b, row]), ir.variable(0, wide), ir.variable(-1)
+            slot = let(found["indices"][b, row])
+            score = ir.variable(0, compute_dtype)
+            anchor = ir.variable(-1)
             with ir.when(slot >= 0):
                 score.value = as_score(found["scores"][b, row])
                 anchor.value = anchor_at(slot // k, chosen[b, slot // k, slot % k])
@@ -191,29 +206,30 @@ class _DenseHead:
 
         return found | schedule(Tabulate(found["scores"].shape, report))
 
-    def best_of_classes(self, schedule: Schedule) -> Results:
-        """SSD: each class but the background offers its best anchors."""
-        (batch, n, classes), threshold = self.logits.shape, self.selection.score_threshold
-        wide = dtype_of(threshold)
+    def class_topk(self, schedule: Schedule) -> Results:
+        """SSD: the candidates are the top-k anchors of each class except the background."""
+        batch, n, classes = self.logits.shape
+        threshold = self.selection.score_threshold
+        compute_dtype = dtype_of(threshold)
 
         def candidate(b: Expr, i: Expr, c: Expr, score: Expr) -> dict[str, Expr]:
-            return {"class_scores": select(tirx.all(c > 0, passes(score, threshold)), score, no_score(wide))}
+            return {"class_scores": select(tirx.all(c > 0, passes(score, threshold)), score, no_score(compute_dtype))}
 
-        (scores,) = schedule(TabulateSoftmax(self.logits, wide, candidate)).values()
+        (scores,) = schedule(TabulateSoftmax(self.logits, compute_dtype, candidate)).values()
         (boxes,) = schedule(Tabulate((batch, n), lambda _, b, i: {"decoded": self._box(b, i)})).values()
 
         def score_at(row: Expr, _: Expr, i: Expr) -> Expr:
             return scores[row // classes, i, row % classes]
 
-        chosen = schedule(LevelTopK(batch * classes, [n], score_at, wide, self.top_k))
+        chosen = schedule(LevelTopK(batch * classes, [n], score_at, compute_dtype, self.top_k))
         shape = batch, chosen.shape[2], classes
         anchor = te.compute(shape, lambda b, slot, c: chosen[b * classes + c, 0, slot], "chosen_anchors")
 
-        def own_score(b: Expr, slot: Expr, c: Expr) -> Expr:
-            return tirx.if_then_else(anchor[b, slot, c] >= 0, scores[b, anchor[b, slot, c], c], no_score(wide))
+        def class_score(b: Expr, slot: Expr, c: Expr) -> Expr:
+            return tirx.if_then_else(anchor[b, slot, c] >= 0, scores[b, anchor[b, slot, c], c], no_score(compute_dtype))
 
-        own_boxes = te.compute((*shape, 4), lambda b, slot, c, k: boxes[b, anchor[b, slot, c], k], "own_boxes")
-        kept = suppress_own_boxes(schedule, self.selection, own_boxes, te.compute(shape, own_score, "own_scores"))
+        class_boxes = te.compute((*shape, 4), lambda b, slot, c, k: boxes[b, anchor[b, slot, c], k], "own_boxes")
+        kept = suppress_own_boxes(schedule, self.selection, class_boxes, te.compute(shape, class_score, "own_scores"))
         indices = te.compute(kept.indices.shape, lambda b, c, i: anchor[b, kept.indices[b, c, i], c], "kept_anchors")
         return schedule(MergeClasses(kept._replace(indices=indices), boxes, scores, self.selection.max_output))
 
@@ -228,21 +244,24 @@ def _suppress_chosen(
     candidate: Callable[[Expr, Expr, Expr], _Candidate],
     groups: Expr,
 ) -> Results:
-    """Detections among the positions that `LevelTopK` chose. Their `indices` count through its slots.
+    """NMS among the positions that `LevelTopK` selected. The resulting `indices` are flat indices into `chosen[b]`.
 
     `candidate(image, level, position)` applies the score threshold itself.
     """
-    (batch, levels, k), dtype = chosen.shape, dtype_of(selection.score_threshold)
+    batch, levels, k = chosen.shape
+    dtype = dtype_of(selection.score_threshold)
 
     def fields(let: Let, b: Expr, slot: Expr) -> dict[str, Expr]:
         level = let(slot // k)
         position = let(chosen[b, level, slot % k])
-        score, group = ir.variable(no_score(dtype)), ir.variable(0)
+        score = ir.variable(no_score(dtype))
+        group = ir.variable(0)
         corners = [ir.variable(0, dtype) for _ in Box._fields]
         with ir.when(position >= 0):
-            own = candidate(b, level, position)
-            score.value, group.value = select(own.takes_part, own.score, score.value), own.group
-            for corner, value in zip(corners, own.box, strict=True):
+            decoded = candidate(b, level, position)
+            score.value = select(decoded.is_valid, decoded.score, score.value)
+            group.value = decoded.group
+            for corner, value in zip(corners, decoded.box, strict=True):
                 corner.value = value
         return {"chosen_boxes": tuple(c.value for c in corners), "chosen_scores": score.value, "groups": group.value}
 

@@ -18,25 +18,26 @@ _FILTERED = -1
 def proposal(
     inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", info_dtype: str = "float32", iou_loss: bool = False
 ) -> Results:
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     cls_prob = inputs.tensor("cls_prob", ["batch", "channels", "height", "width"], dtype)
     batch, channels, height, width = cls_prob.shape
     count = channels // 2
     bbox_pred = inputs.tensor("bbox_pred", [batch, 4 * count, height, width], dtype)
     im_info = inputs.tensor("im_info", [batch, 3], info_dtype, "constant")
-    anchors = inputs.tensor("anchors", [count, 4], wide, "constant")
-    stride = inputs.scalar("feature_stride", wide, least=1)
-    overlap = Overlap(inputs.scalar("threshold", wide, least=0), offset=1)
+    anchors = inputs.tensor("anchors", [count, 4], compute_dtype, "constant")
+    stride = inputs.scalar("feature_stride", compute_dtype, least=1)
+    overlap = Overlap(inputs.scalar("threshold", compute_dtype, least=0), offset=1)
     n = height * width * count
-    first, post = inputs.count("rpn_pre_nms_top_n", at_most=n), inputs.count("rpn_post_nms_top_n")
-    min_size = inputs.scalar("rpn_min_size", wide)
+    first = inputs.count("rpn_pre_nms_top_n", at_most=n)
+    post = inputs.count("rpn_post_nms_top_n")
+    min_size = inputs.scalar("rpn_min_size", compute_dtype)
 
     def decode(let: Let, b: Expr, i: Expr) -> dict[str, Expr]:
         cell, a = let(i // count), let(i % count)
-        image_height, image_width, scale = (let(cast(im_info[b, k], wide)) for k in range(3))
-        x, y = let(cast(cell % width, wide)), let(cast(cell // width, wide))
+        image_height, image_width, scale = (let(cast(im_info[b, k], compute_dtype)) for k in range(3))
+        x, y = let(cast(cell % width, compute_dtype)), let(cast(cell // width, compute_dtype))
         anchor = Box(*(let(v + shift * stride) for v, shift in zip(Box.at(anchors, a), (x, y) * 2, strict=True)))
-        deltas = [let(cast(read_cell(bbox_pred, "NCHW", b, cell, 4 * a + k), wide)) for k in range(4)]
+        deltas = [let(cast(read_cell(bbox_pred, "NCHW", b, cell, 4 * a + k), compute_dtype)) for k in range(4)]
         moved = map(let, (_shift_corners if iou_loss else _shift_and_scale)(anchor, *deltas))
         box = Box(*(let(clamp(v, 0, size - 1)) for v, size in zip(moved, (image_width, image_height) * 2, strict=True)))
 
@@ -44,7 +45,7 @@ def proposal(
         is_small = let(tirx.any(box.x2 - box.x1 + 1 < least, box.y2 - box.y1 + 1 < least))
         is_padding = tirx.any(x + 1 > image_width / stride, y + 1 > image_height / stride)
         margin = let(select(is_small, least * 0.5, 0))
-        score = cast(read_cell(cls_prob, "NCHW", b, cell, count + a), wide)
+        score = cast(read_cell(cls_prob, "NCHW", b, cell, count + a), compute_dtype)
         return {
             "boxes": Box(box.x1 - margin, box.y1 - margin, box.x2 + margin, box.y2 + margin),
             "scores": select(tirx.any(is_small, is_padding), _FILTERED, score),
@@ -62,7 +63,10 @@ def proposal(
             return tirx.if_then_else(available > 0, value, cast(0, dtype_of(value)))
 
         index = let(cast(if_any(kept[b, row % post % available]), "int32"))
-        return {"rois": (cast(b, wide), *map(if_any, Box.at(boxes, b, index))), "scores": if_any(scores[b, index])}
+        return {
+            "rois": (cast(b, compute_dtype), *map(if_any, Box.at(boxes, b, index))),
+            "scores": if_any(scores[b, index]),
+        }
 
     return schedule(Tabulate((batch * post,), propose)) | {"count": kept_count}
 

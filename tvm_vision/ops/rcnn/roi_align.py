@@ -1,4 +1,4 @@
-"""RoIAlign: each box is pooled to a fixed grid of bins, from one feature map or from the level that suits its size."""
+"""RoIAlign: each box is pooled to a fixed grid of bins, from one feature map or from the FPN level for its size."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,18 +27,18 @@ class Level(NamedTuple):
     """[B, C, H, W]."""
     strides: Strides
     scale: Expr
-    """Cells for each pixel."""
+    """torchvision's `spatial_scale`: feature cells per image pixel."""
 
 
 class Pyramid(NamedTuple):
     levels: Sequence[Level]
     second_area: Expr = 0
-    """The least area of a box on the second level. It is four times as much on each further one."""
+    """The minimum area of a box on the second level. Each further level's is four times as large."""
     last: Expr = 0
-    """The number of the highest level that is used."""
+    """The index of the highest level in use."""
 
     def level_of(self, box: Box) -> Expr:
-        """In a program. Among several levels, a box whose area is negative or NaN has none, which is -1."""
+        """The level of a box. With several levels, a box whose area is negative or NaN gets -1."""
         if len(self.levels) == 1:
             return 0
         area = ir.let((box.x2 - box.x1) * (box.y2 - box.y1))
@@ -50,10 +50,10 @@ class BoxSource(NamedTuple):
     arrays: Sequence[te.Tensor]
     """One [K, 5] whose first column is the image, or one [B, K, 4], or a [K, 4] for each image."""
     count: Expr
-    """Of all boxes."""
+    """The total number of boxes."""
 
     def read(self, k: Expr, batch: Expr, dtype: str) -> tuple[Expr, Box]:
-        """In a program: the image of box k, which is -1 if it is not in the batch, and its corners."""
+        """Loads box k: the index of its image, or -1 if that is outside the batch, and its corners."""
         first = self.arrays[0]
         if first.ndim == 3:
             image, row = map(ir.let, unravel(k, first.shape[:2]))
@@ -62,7 +62,9 @@ class BoxSource(NamedTuple):
             index, *corners = (ir.let(cast(first[k, column], dtype)) for column in range(5))
             index = ir.let(select(tirx.all(index > -1, index < cast(batch, dtype)), index, -1))
             return ir.let(tirx.min(cast(index, "int32"), batch - 1)), Box(*corners)
-        owner, rest, found = ir.variable(-1), ir.variable(k), [ir.variable(0, dtype) for _ in Box._fields]
+        owner = ir.variable(-1)
+        rest = ir.variable(k)
+        found = [ir.variable(0, dtype) for _ in Box._fields]
         for number, boxes in enumerate(self.arrays):
             with ir.when(owner.value < 0):
                 with ir.when(rest.value < boxes.shape[0]):
@@ -80,7 +82,7 @@ class Roi(NamedTuple):
     columns: Bins
     strides: Strides
     address: Expr
-    """That of its image's features."""
+    """The address of its image's features."""
 
 
 @attrs.frozen(eq=False)
@@ -102,7 +104,7 @@ class PoolRois(Request[te.Tensor]):
         return dtype_of(self.pyramid.levels[0].features)
 
     def roi(self, k: Expr) -> Roi:
-        """In a program: box k."""
+        """Loads box k, and places it on its level."""
         levels = self.pyramid.levels
         image, box = self.boxes.read(k, levels[0].features.shape[0], compute_type(self.dtype))
         number = self.pyramid.level_of(box)
@@ -117,7 +119,7 @@ class PoolRois(Request[te.Tensor]):
         return Roi(rows, columns, Strides(*strides), self._advance(address, tirx.max(image, 0) * strides[0]))
 
     def cells(self, address: Expr, offset: Expr) -> ir.Array:
-        """In a program: features from an element on. They have to be `widened`, as TVM has no pointers to bfloat16."""
+        """A view of the features from an offset on. Pass loads to `widened`, since TVM has no bfloat16 pointers."""
         dtype = "uint16" if self.dtype == "bfloat16" else self.dtype
         return ir.at_address("cells", self._advance(address, offset), dtype)
 
@@ -131,16 +133,19 @@ class PoolRois(Request[te.Tensor]):
 
     def compute(self, schedule: Schedule) -> te.Tensor:
         count, channels, height, width = self.shape
-        wide = compute_type(self.dtype)
+        compute_dtype = compute_type(self.dtype)
         with ir.Program("roi_align") as program:
             pooled = program.array("pooled", self.shape, self.dtype)
-            for job in schedule.each(count * height * width):
-                k, i, j = map(ir.let, unravel(job, (count, height, width)))
+            for task in schedule.each(count * height * width):
+                k, i, j = map(ir.let, unravel(task, (count, height, width)))
                 roi = self.roi(k)
                 down, across = roi.rows.on_map(i), roi.columns.on_map(j)
-                samples = ir.let(tirx.max(cast(roi.rows.samples, wide) * cast(roi.columns.samples, wide), 1))
+                samples = ir.let(
+                    tirx.max(cast(roi.rows.samples, compute_dtype) * cast(roi.columns.samples, compute_dtype), 1)
+                )
                 for c in ir.loop(channels):
-                    plane, total = self.cells(roi.address, c * roi.strides.channel), ir.variable(0, wide)
+                    plane = self.cells(roi.address, c * roi.strides.channel)
+                    total = ir.variable(0, compute_dtype)
 
                     def cell(y: Expr, x: Expr) -> Expr:
                         return self.widened(plane[y * roi.strides.row + x * roi.strides.column])
@@ -174,7 +179,8 @@ def _boxes(inputs: Inputs, batch: Expr, dtype: str, lists: int, padded: bool) ->
 
 def _pool(inputs: Inputs, schedule: Schedule, pyramid: Pyramid, boxes: BoxSource) -> Results:
     height, width = inputs.count("output_height", least=1), inputs.count("output_width", least=1)
-    ratio, aligned = inputs.scalar("sampling_ratio", "int32", -1024, 1024), inputs.scalar("aligned", "int32")
+    ratio = inputs.scalar("sampling_ratio", "int32", -1024, 1024)
+    aligned = inputs.scalar("aligned", "int32")
     return {"pooled": schedule(PoolRois(pyramid, boxes, Pair(width, height), ratio, aligned != 0))}
 
 
@@ -208,7 +214,8 @@ def multiscale_roi_align(
 ) -> Results:
     """Boxes are as in `roi_align`. `second_area` and `last_level` are those of a `Pyramid`."""
     maps = [_features(inputs, "features", dtype, str(i), f"features[{i}]") for i in range(levels)]
-    boxes, wide = _boxes(inputs, maps[0][0].shape[0], box_dtype, lists, padded), compute_type(dtype)
-    scaled = [Level(*features, inputs.scalar(f"scale{i}", wide)) for i, features in enumerate(maps)]
-    pyramid = Pyramid(scaled, inputs.scalar("second_area", wide), inputs.count("last_level"))
+    boxes = _boxes(inputs, maps[0][0].shape[0], box_dtype, lists, padded)
+    compute_dtype = compute_type(dtype)
+    scaled = [Level(*features, inputs.scalar(f"scale{i}", compute_dtype)) for i, features in enumerate(maps)]
+    pyramid = Pyramid(scaled, inputs.scalar("second_area", compute_dtype), inputs.count("last_level"))
     return _pool(inputs, schedule, pyramid, boxes)

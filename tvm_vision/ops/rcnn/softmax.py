@@ -1,4 +1,4 @@
-"""The softmax of each row of a table, and what follows from each probability."""
+"""A row-wise softmax, fused with an elementwise computation on each probability."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -30,24 +30,25 @@ class TabulateSoftmax(Request[Results]):
         self,
         table: Table,
         row: Expr,
-        share: Callable[[Expr], Iterator[Expr]] = ir.loop,
-        pooled: Callable[[Expr, Combine], Expr] = lambda value, _: value,
+        loop: Callable[[Expr], Iterator[Expr]] = ir.loop,
+        reduce: Callable[[Expr, Combine], Expr] = lambda value, _: value,
     ) -> None:
-        """Threads that work together each take a `share` of the classes, and their partial results are `pooled`."""
+        """To run it on several threads, pass a `loop` over one thread's classes, and a `reduce` across the threads."""
         _, n, classes = self.logits.shape
         b, box = ir.let(row // n), ir.let(row % n)
-        most, total = ir.variable(tirx.min_value(self.dtype)), ir.variable(0, self.dtype)
+        maximum = ir.variable(tirx.min_value(self.dtype))
+        total = ir.variable(0, self.dtype)
 
         def term(c: Expr) -> Expr:
-            return tirx.exp(cast(self.logits[b, box, c], self.dtype) - most.value)
+            return tirx.exp(cast(self.logits[b, box, c], self.dtype) - maximum.value)
 
-        for c in share(classes):
-            most.value = tirx.max(most.value, cast(self.logits[b, box, c], self.dtype))
-        most.value = pooled(most.value, tirx.max)
-        for c in share(classes):
+        for c in loop(classes):
+            maximum.value = tirx.max(maximum.value, cast(self.logits[b, box, c], self.dtype))
+        maximum.value = reduce(maximum.value, tirx.max)
+        for c in loop(classes):
             total.value += term(c)
-        total.value = pooled(total.value, operator.add)
-        for c in share(classes):
+        total.value = reduce(total.value, operator.add)
+        for c in loop(classes):
             table.write((b, box, c), self.fields(b, box, c, ir.let(term(c) / total.value)))
 
     def compute(self, schedule: Schedule) -> Results:

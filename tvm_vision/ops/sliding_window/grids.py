@@ -1,4 +1,4 @@
-"""The windows of a whole pyramid: a grid on each level."""
+"""The sliding windows of an image pyramid: a grid on each level."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Inputs
 from tvm_vision.language.expr import Expr, cast, dtype_of
-from tvm_vision.language.teams import bisect
+from tvm_vision.language.search import partition_point
 from tvm_vision.tables import Grid
 
 
@@ -17,12 +17,13 @@ class Grids:
     table: te.Tensor
     """A `Grid` for each level."""
     scales: te.Tensor
-    """For each level, how many of the image's pixels one of its own stands for. Boxes are worked out in its type."""
-    lines: Expr
+    """Each level's scale factor: image pixels per level pixel. Boxes are computed in its type."""
+    total_rows: Expr
+    """The number of rows of windows, over all levels."""
 
     @classmethod
     def declare(cls, inputs: Inputs, scale_dtype: str) -> "Grids":
-        """Takes the fields of an `api.plans.grids.Grids` as the operator's next arguments."""
+        """Declares the fields of an `api.sliding_window.grids.Grids` as the operator's next arguments."""
         table = inputs.tensor("grids", ["level_count", len(Grid._fields)], "int32", "constant")
         return cls(table, inputs.tensor("scales", ["level_count"], scale_dtype, "constant"), inputs.count("lines"))
 
@@ -37,8 +38,8 @@ class Grids:
         return Grid(*map(ir.let, self[level]))
 
     def level_of(self, number: Expr, first_of: Callable[[Grid], Expr]) -> Expr:
-        """In a program, the level of a line or a tile, given how to tell a level's first."""
-        return ir.let(bisect(1, self.count, lambda level: first_of(self[level]) > number) - 1)
+        """The level that a row or a tile belongs to, given `first_of`, the index of a level's first one."""
+        return ir.let(partition_point(1, self.count, lambda level: first_of(self[level]) <= number) - 1)
 
     def in_image(self, level: Expr, position: Expr) -> Expr:
         """A level's x or y in the image's pixels."""

@@ -19,14 +19,14 @@ class Rectangle(NamedTuple):
         return self.x, self.y, self.x + self.width, self.y + self.height
 
     @property
-    def reach(self) -> Expr:
-        """How far an edge of a similar rectangle can be from the same edge of this one."""
+    def tolerance(self) -> Expr:
+        """OpenCV's `delta`: how far an edge of a similar rectangle can be from the same edge of this one."""
         return (self.width + self.height) // 10
 
     def is_similar(self, other: "Rectangle") -> Expr:
         smaller = Rectangle(0, 0, tirx.min(self.width, other.width), tirx.min(self.height, other.height))
         distances = (tirx.max(a - b, b - a) for a, b in zip(self.edges, other.edges, strict=True))
-        return functools.reduce(tirx.max, distances) <= smaller.reach
+        return functools.reduce(tirx.max, distances) <= smaller.tolerance
 
     @property
     def widened(self) -> "Rectangle":
@@ -34,12 +34,13 @@ class Rectangle(NamedTuple):
         dx, dy = (self.width + 2) // 5, (self.height + 2) // 5
         return Rectangle(self.x - dx, self.y - dy, self.width + 2 * dx, self.height + 2 * dy)
 
-    def nearly_holds(self, other: "Rectangle") -> Expr:
-        (left, top, right, bottom), (x1, y1, x2, y2) = self.widened.edges, other.edges
+    def nearly_contains(self, other: "Rectangle") -> Expr:
+        left, top, right, bottom = self.widened.edges
+        x1, y1, x2, y2 = other.edges
         return tirx.all(x1 >= left, y1 >= top, x2 <= right, y2 <= bottom)
 
     def clipped(self, width: Expr, height: Expr) -> "Rectangle":
-        """The part within an image. If there is none, a side is 0 or less."""
+        """The intersection with an image. If that is empty, a side is 0 or less."""
         left, top, right, bottom = tirx.max(self.x, 0), tirx.max(self.y, 0), *self.edges[2:]
         return Rectangle(left, top, tirx.min(right, width) - left, tirx.min(bottom, height) - top)
 
@@ -49,7 +50,7 @@ def mean(total: Expr, members: Expr, dtype: str) -> Expr:
     return cast(tirx.nearbyint(cast(total, dtype) * (cast(1, dtype) / cast(members, dtype))), "int32")
 
 
-def swallows(outer: Rectangle, outer_members: Expr, inner: Rectangle, inner_members: Expr) -> Expr:
-    """Whether the inner group is dropped: it lies nearly inside the outer, and has too few members beside it."""
+def absorbs(outer: Rectangle, outer_members: Expr, inner: Rectangle, inner_members: Expr) -> Expr:
+    """Whether the inner group is dropped: it lies almost inside the outer, which has more members or it has few."""
     is_weak = tirx.any(outer_members > tirx.max(inner_members, 3), inner_members < 3)
-    return tirx.all(is_weak, outer.nearly_holds(inner))
+    return tirx.all(is_weak, outer.nearly_contains(inner))

@@ -1,4 +1,4 @@
-"""Integral images, as OpenCV defines them: one row and one column larger than the image."""
+"""Integral images (summed-area tables) as OpenCV defines them: one row and one column larger than the image."""
 
 import attrs
 from tvm import te
@@ -12,7 +12,7 @@ from tvm_vision.language.expr import STORED, Expr, bits_of, cast, dtype_of, sele
 class Integral(Request[te.Tensor]):
     """[B, H + 1, W + 1] of `dtype`, where [b, Y, X] is the sum of the `terms` [b, y, x] with y < Y and x < X.
 
-    Sums are taken in the terms' type, in any order, and with no subtraction: a NaN spoils only the sums that hold it.
+    Sums are taken in the terms' type, in any order, and with no subtraction: a NaN affects only the sums over it.
     """
 
     terms: te.Tensor
@@ -31,7 +31,8 @@ class Integral(Request[te.Tensor]):
 
     def compute(self, schedule: Schedule) -> te.Tensor:
         batch, height, width = self.terms.shape
-        above, left = te.reduce_axis((0, height), "above"), te.reduce_axis((0, width), "left")
+        above = te.reduce_axis((0, height), "above")
+        left = te.reduce_axis((0, width), "left")
 
         def column_sum(b: Expr, y: Expr, x: Expr) -> Expr:
             return te.sum(select(above < y, self.terms[b, above, x], self.zero), above)
@@ -46,9 +47,9 @@ class Integral(Request[te.Tensor]):
 
 @attrs.frozen(eq=False)
 class TiltedIntegral(Integral):
-    """The sums over triangles that stand on their tips: y < Y and |x - (X - 1)| <= (Y - 1) - y.
+    """OpenCV's tilted table: sums over the triangles y < Y and |x - (X - 1)| <= (Y - 1) - y.
 
-    Each entry is the one above it plus its `growth`: the two diagonals that rise from its tip.
+    Each entry is the one above it plus its `growth`: the two diagonals that rise from the triangle's tip.
     """
 
     def growth(self, from_left: Expr, from_right: Expr) -> Expr:
@@ -57,7 +58,9 @@ class TiltedIntegral(Integral):
 
     def compute(self, schedule: Schedule) -> te.Tensor:
         """Goes down each image a row at a time, with a running sum for each diagonal."""
-        terms, dtype, (batch, height, width) = self.terms, dtype_of(self.terms), self.terms.shape
+        terms = self.terms
+        dtype = dtype_of(self.terms)
+        batch, height, width = self.terms.shape
         with ir.Program("tilted_integral") as program:
             table = program.array("table", self.shape, self.dtype)
             from_left = program.array("from_left", (batch, height + width + 1), dtype)
@@ -70,7 +73,8 @@ class TiltedIntegral(Integral):
                 for y in ir.loop(height):
                     table[b, y + 1, 0] = cast(table[b, y, 0], dtype) + from_right[b, y]
                     for x in ir.loop(width):
-                        term, right = ir.let(terms[b, y, x]), ir.let(from_right[b, x + y + 1])
+                        term = ir.let(terms[b, y, x])
+                        right = ir.let(from_right[b, x + y + 1])
                         left = ir.let(from_left[b, x + height - y] + term)
                         table[b, y + 1, x + 1] = cast(table[b, y, x + 1], dtype) + self.growth(left, right)
                         from_left[b, x + height - y], from_right[b, x + y + 1] = left, right + term
@@ -106,11 +110,11 @@ def integrate(
 ) -> te.Tensor:
     """The tables of images [B, H, W]."""
     dtype = dtype_of(x)
-    # Only unsigned sums are free to wrap.
-    wide = sum_dtype if "float" in sum_dtype else f"uint{max(bits_of(sum_dtype), 32)}"
+    # Only unsigned overflow is defined to wrap.
+    compute_dtype = sum_dtype if "float" in sum_dtype else f"uint{max(bits_of(sum_dtype), 32)}"
 
     def term(*index: Expr) -> Expr:
-        value = cast(cast(x[index], "float32") if dtype.endswith("float16") else x[index], wide)
+        value = cast(cast(x[index], "float32") if dtype.endswith("float16") else x[index], compute_dtype)
         return value * value if squared else value
 
     are_bytes = dtype in ("uint8", "bool") and not squared and "int" in sum_dtype

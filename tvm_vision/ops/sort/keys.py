@@ -1,4 +1,4 @@
-"""The order of values, as unsigned integer keys. Every sort ascends by key, and breaks ties by index."""
+"""Order-preserving unsigned integer keys, as in a radix sort. Every sort ascends by key, and breaks ties by index."""
 
 from tvm import tirx
 
@@ -48,9 +48,9 @@ def precedes(key: Expr, index: Expr, other_key: Expr, other_index: Expr) -> Expr
     """Whether one item comes before another: by key, and then by index."""
     if dtype_of(key) == "uint64":
         return tirx.any(key < other_key, tirx.all(key == other_key, index < other_index))
-    return joined(key, index) < joined(other_key, other_index)
+    return pack_key(key, index) < pack_key(other_key, other_index)
 
 
-def joined(key: Expr, index: Expr) -> Expr:
-    """A key of up to 32 bits and its index, as one uint64 that has their order."""
+def pack_key(key: Expr, index: Expr) -> Expr:
+    """A key of up to 32 bits and its index, packed into one uint64 that has the same order."""
     return (cast(key, "uint64") << cast(32, "uint64")) | cast(cast(index, "uint32"), "uint64")

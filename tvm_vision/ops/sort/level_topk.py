@@ -1,4 +1,4 @@
-"""The best few scores in each level of a feature pyramid."""
+"""The top-k scores of each level of a feature pyramid."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class LevelTopK(Request[te.Tensor]):
     lengths: Sequence[Expr]
     """How many scores each level has."""
     score_at: Callable[[Expr, Expr, Expr], Expr]
-    """Takes an image, a level and a position."""
+    """`score_at(image, level, position)`"""
     dtype: str
     top_k: Expr
 
@@ -47,13 +47,14 @@ class LevelTopK(Request[te.Tensor]):
         return score_key(ir.let(cast(self.score_at(b, level, ir.let(position)), self.dtype)))
 
     def compute(self, schedule: Schedule) -> te.Tensor:
-        """One pass, with the best so far in a heap whose root is the worst of them. Last, the heap is sorted."""
+        """One pass with a bounded heap, whose root is the worst of the best k so far, and then a heapsort."""
         batch, levels, k = self.shape
         with ir.Program("level_topk") as program:
             positions = program.array("best_positions", self.shape, "int32")
             keys = program.array("best_keys", self.shape, self.key_type)
-            for job in schedule.each(batch * levels):
-                b, level, size = ir.let(job // levels), ir.let(job % levels), ir.let(k)
+            for task in schedule.each(batch * levels):
+                b, level = ir.let(task // levels), ir.let(task % levels)
+                size = ir.let(k)
                 heap = _Heap(keys, positions, b, level)
                 for slot in ir.loop(size):
                     heap.put(slot, last_key(self.key_type), -1)
@@ -76,16 +77,20 @@ class _Heap:
     """Pairs of a key and a position, in which no parent `precedes` its child."""
 
     def __init__(self, keys: ir.Array, positions: ir.Array, *row: Expr) -> None:
-        self._keys, self._positions, self._row = keys, positions, row
+        self._keys = keys
+        self._positions = positions
+        self._row = row
 
     def __getitem__(self, slot: Expr) -> tuple[Expr, Expr]:
         return ir.let(self._keys[*self._row, slot]), ir.let(self._positions[*self._row, slot])
 
     def put(self, slot: Expr, key: Expr, position: Expr) -> None:
-        self._keys[*self._row, slot], self._positions[*self._row, slot] = key, position
+        self._keys[*self._row, slot] = key
+        self._positions[*self._row, slot] = position
 
     def replace_root(self, size: Expr, key: Expr, position: Expr) -> None:
-        hole, is_sinking = ir.variable(0), ir.variable(True)
+        hole = ir.variable(0)
+        is_sinking = ir.variable(True)
         with ir.repeat(is_sinking.value, hole.value < size // 2):
             left = ir.let(2 * hole.value + 1)
             child = ir.let(left + cast(precedes(*self[left], *self[tirx.min(left + 1, size - 1)]), "int32"))

@@ -30,7 +30,7 @@ class Sort(Request[list[te.Tensor]]):
 
     @property
     def rows(self) -> Expr:
-        """How many separate sequences there are."""
+        """The number of independent sequences to sort."""
         count = cast(1, "int32")
         for extent in self._across:
             count *= extent
@@ -47,7 +47,7 @@ class Sort(Request[list[te.Tensor]]):
         return *indices[: self.axis], i, *indices[self.axis :]
 
     def compute(self, schedule: Schedule) -> list[te.Tensor]:
-        """An item's rank is the number of items that precede it. Counting them takes quadratic time."""
+        """A rank sort: an item's rank is the number of items that precede it, which takes quadratic time."""
         other, item = (te.reduce_axis((0, self.length), name) for name in ("other", "item"))
 
         def along(index: Sequence[Expr], i: Expr) -> tuple[Expr, ...]:

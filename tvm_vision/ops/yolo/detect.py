@@ -1,4 +1,4 @@
-"""From a YOLO network's raw output to detections. Boxes are decoded only where suppression reads them."""
+"""YOLO post-processing: from raw output to detections. Boxes are decoded lazily, only where NMS reads them."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from ..boxes.boxes import Box, corners
 from ..images.placement import Pair, Placement
 from ..nms.suppression import Selection, detect
 from .layouts import require_boxes_along
-from .region import FIRST_CLASS, OBJECTNESS, centre, read_cell, require_box_channels, softmax, softmax_terms
+from .region import FIRST_CLASS, OBJECTNESS, center, read_cell, require_box_channels, softmax, softmax_terms
 
 _Choice = Callable[[Expr, Expr, Expr], Expr]
 
@@ -56,21 +56,23 @@ def yolo_detect(
     class_dtype: str | None = None,
     has_num_classes: bool = False,
 ) -> Results:
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     heads: list[_Head] = []
     for i, count in enumerate(anchor_counts):
         channels = heads[0].x.shape[1] // anchor_counts[0] * count if heads else "channels"
         x = inputs.tensor(f"head{i}", ["batch", channels, f"height{i}", f"width{i}"], dtype, label=f"heads[{i}]")
-        anchors = inputs.table(f"anchors{i}", count, 2, anchor_dtype, wide, label=f"anchors[{i}]")
-        heads.append(_Head(x, anchors, inputs.scalar(f"scale_xy{i}", wide), sum(h.boxes for h in heads)))
+        anchors = inputs.table(f"anchors{i}", count, 2, anchor_dtype, compute_dtype, label=f"anchors[{i}]")
+        heads.append(_Head(x, anchors, inputs.scalar(f"scale_xy{i}", compute_dtype), sum(h.boxes for h in heads)))
     require_box_channels(inputs, "heads[0]", heads[0].x.shape[1], heads[0].anchors.shape[0])
     placement = Placement.declare(inputs, heads[0].x.shape[0], letterbox, size_dtype)
-    selection = Selection.declare(inputs, wide, class_dtype=class_dtype)
+    selection = Selection.declare(inputs, compute_dtype, class_dtype=class_dtype)
     lengths = [head.boxes for head in heads]
-    batch, n, channels = heads[0].x.shape[0], sum(lengths), heads[0].x.shape[1] // anchor_counts[0]
+    batch = heads[0].x.shape[0]
+    n = sum(lengths)
+    channels = heads[0].x.shape[1] // anchor_counts[0]
 
     def of_head(box: Expr, value: Callable[[_Head], Expr], choose: _Choice = select) -> Expr:
-        """A value of the head that a box belongs to. One that is read from memory needs the lazy `if_then_else`."""
+        """A value from the head that a box belongs to. Pass the lazy `if_then_else` for one that loads from memory."""
         return _of_part(box, lengths, [value(head) for head in heads], choose)
 
     def logit(b: Expr, box: Expr, k: Expr) -> Expr:
@@ -78,42 +80,49 @@ def yolo_detect(
             cell, a = head.locate(box)
             return read_cell(head.x, "NCHW", b, cell, a * channels + k)
 
-        return cast(of_head(box, read, tirx.if_then_else), wide)
+        return cast(of_head(box, read, tirx.if_then_else), compute_dtype)
 
     classes = _class_count(inputs, channels - FIRST_CLASS, has_num_classes)
     logits = te.compute((batch, n, FIRST_CLASS + classes if has_num_classes else channels), logit, "logits")
-    squash = (lambda value: value) if activated else tirx.sigmoid
+    activate = (lambda value: value) if activated else tirx.sigmoid
 
     def along(b: Expr, box: Expr, axis: int) -> tuple[Expr, Expr]:
-        """A box's centre and size on one axis, in input pixels."""
-        number, columns = of_head(box, lambda h: h.locate(box)[0]), of_head(box, lambda h: h.grid.width)
+        """A box's center and size on one axis, in input pixels."""
+        number = of_head(box, lambda h: h.locate(box)[0])
+        columns = of_head(box, lambda h: h.grid.width)
         cell = (number % columns, number // columns)[axis]
-        stride = cast(placement.input_size[axis], wide) / cast(of_head(box, lambda h: h.grid[axis]), wide)
-        anchor = cast(of_head(box, lambda h: h.anchors[h.locate(box)[1], axis], tirx.if_then_else), wide)
-        offset, size = squash(logits[b, box, axis]), logits[b, box, 2 + axis]
-        growth = squash(size) * squash(size) * 4 if decode == "v5" else tirx.exp(size)
-        return centre(offset, cell, of_head(box, lambda h: h.scale_xy)) * stride, growth * anchor
+        stride = cast(placement.input_size[axis], compute_dtype) / cast(
+            of_head(box, lambda h: h.grid[axis]), compute_dtype
+        )
+        anchor = cast(of_head(box, lambda h: h.anchors[h.locate(box)[1], axis], tirx.if_then_else), compute_dtype)
+        offset = activate(logits[b, box, axis])
+        size = logits[b, box, 2 + axis]
+        growth = activate(size) * activate(size) * 4 if decode == "v5" else tirx.exp(size)
+        return center(offset, cell, of_head(box, lambda h: h.scale_xy)) * stride, growth * anchor
 
     def corner(b: Expr, box: Expr, k: Expr) -> Expr:
-        (cx, width), (cy, height) = along(b, box, 0), along(b, box, 1)
+        cx, width = along(b, box, 0)
+        cy, height = along(b, box, 1)
         return pick(k, Box.around(cx, cy, width, height))
 
-    objectness = te.compute((batch, n), lambda b, box: squash(logits[b, box, OBJECTNESS]), "objectness")
+    objectness = te.compute((batch, n), lambda b, box: activate(logits[b, box, OBJECTNESS]), "objectness")
     terms = softmax_terms(logits) if activation == "softmax" and not activated else ()
 
     def score(b: Expr, box: Expr, c: Expr) -> Expr:
         if score_mode == "objectness":
             return objectness[b, box]
         value = logits[b, box, FIRST_CLASS + c]
-        probability = softmax(value, *(term[b, box] for term in terms)) if terms else squash(value)
+        probability = softmax(value, *(term[b, box] for term in terms)) if terms else activate(value)
         return objectness[b, box] * probability if score_mode == "product" else probability
 
     boxes = te.compute((batch, n, 4), corner, "boxes")
     scores = te.compute((batch, n, 1 if score_mode == "objectness" else classes), score, "scores")
     # Objectness bounds the score only if probabilities are at most 1, which `activated` inputs do not promise.
-    ceiling = objectness if score_mode == "product" and not activated else None
-    reported = placement.undo(boxes, wide)
-    return detect(schedule, selection, boxes, scores, class_agnostic, multi_label, ceiling=ceiling, reported=reported)
+    score_bound = objectness if score_mode == "product" and not activated else None
+    reported = placement.undo(boxes, compute_dtype)
+    return detect(
+        schedule, selection, boxes, scores, class_agnostic, multi_label, score_bound=score_bound, reported=reported
+    )
 
 
 @register
@@ -131,10 +140,10 @@ def yolox_detect(
     has_num_classes: bool = False,
 ) -> Results:
     """With no `strides`, the network has already decoded the boxes."""
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     output = inputs.tensor("output", ["batch", "n", "channels"], dtype)
     placement = Placement.declare(inputs, output.shape[0], letterbox, size_dtype)
-    selection = Selection.declare(inputs, wide, class_dtype=class_dtype)
+    selection = Selection.declare(inputs, compute_dtype, class_dtype=class_dtype)
     batch, n, channels = output.shape
     grids = [Pair(*(tirx.ceildiv(size, stride) for size in placement.input_size)) for stride in strides]
     cells = [grid.width * grid.height for grid in grids]
@@ -145,20 +154,23 @@ def yolox_detect(
         inputs.require(n == sum(cells), message, sum(cells), *placement.input_size, n)
 
     def decoded(b: Expr, box: Expr, k: Expr) -> Expr:
-        value = cast(output[b, box, k], wide)
+        value = cast(output[b, box, k], compute_dtype)
         if not strides:
             return value
-        stride = _of_part(box, cells, [cast(stride, wide) for stride in strides])
-        number, columns = _within_part(box, cells), _of_part(box, cells, [grid.width for grid in grids])
+        stride = _of_part(box, cells, [cast(stride, compute_dtype) for stride in strides])
+        number = _within_part(box, cells)
+        columns = _of_part(box, cells, [grid.width for grid in grids])
         cell = Pair(number % columns, number // columns).along(k)
-        return select(k < 2, value + cast(cell, wide), tirx.exp(value)) * stride
+        return select(k < 2, value + cast(cell, compute_dtype), tirx.exp(value)) * stride
 
     def score(b: Expr, box: Expr, c: Expr) -> Expr:
-        return cast(output[b, box, OBJECTNESS], wide) * cast(output[b, box, FIRST_CLASS + c], wide)
+        return cast(output[b, box, OBJECTNESS], compute_dtype) * cast(output[b, box, FIRST_CLASS + c], compute_dtype)
 
-    boxes = corners(te.compute((batch, n, 4), decoded, "decoded"), "cxcywh", wide)
+    boxes = corners(te.compute((batch, n, 4), decoded, "decoded"), "cxcywh", compute_dtype)
     scores = te.compute((batch, n, _class_count(inputs, channels - FIRST_CLASS, has_num_classes)), score, "scores")
-    return detect(schedule, selection, boxes, scores, class_agnostic, multi_label, reported=placement.undo(boxes, wide))
+    return detect(
+        schedule, selection, boxes, scores, class_agnostic, multi_label, reported=placement.undo(boxes, compute_dtype)
+    )
 
 
 @register
@@ -174,15 +186,17 @@ def yolov8_detect(
     class_dtype: str | None = None,
     has_num_classes: bool = False,
 ) -> Results:
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     output = inputs.tensor("output", ["batch", "channels", "n"], dtype)
     placement = Placement.declare(inputs, output.shape[0], letterbox, size_dtype)
-    selection = Selection.declare(inputs, wide, class_dtype=class_dtype)
+    selection = Selection.declare(inputs, compute_dtype, class_dtype=class_dtype)
     channels = output.shape[1]
     inputs.require(channels >= 4, "output: expected shape [B, 4+C, N], got [{}, {}, {}]", *output.shape)
     require_boxes_along(inputs, output, 2, placement.input_size, "[B, 4+C, N]")
-    boxes, scores = boxes_and_scores(output, _class_count(inputs, channels - 4, has_num_classes), wide)
-    return detect(schedule, selection, boxes, scores, class_agnostic, multi_label, reported=placement.undo(boxes, wide))
+    boxes, scores = boxes_and_scores(output, _class_count(inputs, channels - 4, has_num_classes), compute_dtype)
+    return detect(
+        schedule, selection, boxes, scores, class_agnostic, multi_label, reported=placement.undo(boxes, compute_dtype)
+    )
 
 
 def boxes_and_scores(output: te.Tensor, classes: Expr, dtype: str) -> tuple[te.Tensor, te.Tensor]:
@@ -192,12 +206,14 @@ def boxes_and_scores(output: te.Tensor, classes: Expr, dtype: str) -> tuple[te.T
     return boxes, te.compute((batch, n, classes), lambda b, box, c: cast(output[b, 4 + c, box], dtype), "scores")
 
 
-def _class_count(inputs: Inputs, room: Expr, is_given: bool) -> Expr:
-    """How many of the `room` channels that follow a box are scores."""
+def _class_count(inputs: Inputs, available: Expr, is_given: bool) -> Expr:
+    """How many of the `available` channels after a box are class scores."""
     if not is_given:
-        return room
+        return available
     count = inputs.count("num_classes")
-    inputs.require(count <= room, "num_classes: expected at most the {} channels after a box, got {}", room, count)
+    inputs.require(
+        count <= available, "num_classes: expected at most the {} channels after a box, got {}", available, count
+    )
     return count
 
 

@@ -1,6 +1,6 @@
-"""Refusing the output of another kind of YOLO, which would decode without an error to nonsense.
+"""Refusing the output of another kind of YOLO, which would otherwise decode silently to wrong boxes.
 
-The input's size gives away which axis runs over the boxes: a YOLO has one or three for each cell of its grids.
+The input size shows which axis runs over the boxes: a YOLO predicts one or three for each cell of its grids.
 """
 
 from tvm import te, tirx
@@ -12,15 +12,17 @@ from ..images.placement import Pair
 
 _PYRAMIDS = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)
 """The strides of the usual models, of P6 and P2 models, and of tiny ones."""
-_MOST_USUAL_CHANNELS = 128
+_MAX_USUAL_CHANNELS = 128
 """Fewer may equal a number of boxes by chance: COCO's 84 channels are also the cells of a 64 x 64 input."""
-_NMS_FREE_ROWS, _NMS_FREE_COLUMNS = 300, 6
+_NMS_FREE_ROWS = 300
+_NMS_FREE_COLUMNS = 6
 
 
 def require_boxes_along(inputs: Inputs, output: te.Tensor, axis: int, input_size: Pair, layout: str) -> None:
     """Refuses an output [B, _, _] whose boxes evidently run along the other axis. `layout` is the expected shape."""
-    boxes, channels = output.shape[axis], output.shape[3 - axis]
-    is_longer = channels > tirx.max(boxes, _MOST_USUAL_CHANNELS)
+    boxes = output.shape[axis]
+    channels = output.shape[3 - axis]
+    is_longer = channels > tirx.max(boxes, _MAX_USUAL_CHANNELS)
     is_transposed = tirx.all(is_longer, _counts_boxes(channels, input_size))
     if axis == 2:
         is_transposed = tirx.any(is_transposed, tirx.all(channels == _NMS_FREE_ROWS, boxes == _NMS_FREE_COLUMNS))

@@ -1,4 +1,4 @@
-"""Masks from prototypes: a weighted sum of planes, enlarged bilinearly, compared with 0, and cut to a box."""
+"""Instance masks from prototypes: a linear combination, upsampled bilinearly, thresholded at 0 and cropped to a box."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from ..images.sampling import Span, Tap
 
 
 class Axis(NamedTuple):
-    """One mask along one axis. The centre of pixel i lies at `scale * (i + 0.5) + shift` among `length` cells."""
+    """One mask along one axis. The center of pixel i lies at `scale * (i + 0.5) + shift` among `length` cells."""
 
     length: Expr
     scale: Expr
@@ -33,7 +33,7 @@ class Axis(NamedTuple):
         return Tap(low, ir.let(tirx.min(low + 1, self.length - 1)), ir.let(position - cast(low, dtype)))
 
     def cells_read(self) -> Span:
-        """Those that the `pixels` lie between. There has to be at least one pixel."""
+        """The cells that interpolating the `pixels` reads. There has to be at least one pixel."""
         return Span(self.tap(self.pixels.first).low, ir.let(self.tap(self.pixels.stop - 1).high + 1))
 
 
@@ -49,10 +49,10 @@ class Masks(Request[te.Tensor]):
     """[..., K, 4] in the result's pixels, and in the type to compute in."""
     input_size: Pair
     size: Pair
-    """That of the image, which lies in the input by the convention."""
+    """The size of the original image, which was letterboxed into the input by `convention`."""
     convention: str = "stretch"
-    cuts_cells: bool = False
-    """Whether a box cuts the logits before they are enlarged, and not the mask after. `size` is then the input's."""
+    crops_logits: bool = False
+    """Whether the logits are cropped before upsampling, rather than the mask after it. `size` is then the input's."""
 
     @property
     def shape(self) -> tuple[Expr, ...]:
@@ -69,15 +69,18 @@ class Masks(Request[te.Tensor]):
         return covered(self.convention, self.input_size, self.size, let)
 
     def axes(self, mask: list[Expr], placement: tuple[Pair, Pair]) -> tuple[Axis, Axis]:
-        """In a program: a mask's columns and rows."""
-        box, dtype = Box(*map(ir.let, Box.at(self.boxes, *mask))), dtype_of(self.boxes)
+        """A mask's geometry along x and along y."""
+        box = Box(*map(ir.let, Box.at(self.boxes, *mask)))
+        dtype = dtype_of(self.boxes)
 
         def axis(k: int) -> Axis:
-            count, length, (start, size) = self.prototypes.shape[-1 - k], self.size[k], (p[k] for p in placement)
+            count = self.prototypes.shape[-1 - k]
+            length = self.size[k]
+            start, size = (p[k] for p in placement)
             ratio = ir.let(cast(count, dtype) / cast(self.input_size[k], dtype))
-            scale = ratio if self.cuts_cells else ir.let(ratio * (cast(size, dtype) / cast(length, dtype)))
+            scale = ratio if self.crops_logits else ir.let(ratio * (cast(size, dtype) / cast(length, dtype)))
             shift = ir.let(cast(start, dtype) * ratio - 0.5)
-            if not self.cuts_cells:
+            if not self.crops_logits:
                 return Axis(count, scale, shift, Span(0, count), Span.between(box[k], box[2 + k], length))
             cells = Span.between(box[k] * ratio, box[2 + k] * ratio, count)
             # A cell reaches half a cell past its edges. The rest of the margin is for rounding.
@@ -138,4 +141,4 @@ def prototype_masks(
     require_cells(inputs, prototypes)
     size = Pair(inputs.count("input_width", least=1), inputs.count("input_height", least=1))
     boxes = corners(given, "xyxy", compute_type(coefficient_dtype, prototype_dtype, box_dtype))
-    return {"masks": schedule(Masks(coefficients, prototypes, boxes, size, size, cuts_cells=True))}
+    return {"masks": schedule(Masks(coefficients, prototypes, boxes, size, size, crops_logits=True))}

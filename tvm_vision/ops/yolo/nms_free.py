@@ -1,4 +1,4 @@
-"""Detections from a network that has chosen its boxes itself."""
+"""Post-processing of NMS-free detectors: a score threshold and a top-k."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,7 @@ from ..sort.keys import passes, precedes, score_key
 class BestRows(Request[Results]):
     """Each image's best `limit` boxes whose score `passes` the threshold, as the fields of `Detections`.
 
-    A box's rank is found by counting, which suits the few hundred that such networks give.
+    It is a rank sort, whose quadratic time suits the few hundred boxes that such networks give.
     """
 
     boxes: te.Tensor
@@ -30,16 +30,18 @@ class BestRows(Request[Results]):
     limit: Expr
 
     @property
-    def jobs(self) -> Expr:
-        """For each image. Job i writes box i if that is kept, and row i if that is padding."""
+    def tasks(self) -> Expr:
+        """The number of tasks for each image. Task i writes box i if that is kept, and row i if that is padding."""
         return tirx.max(tirx.max(self.scores.shape[1], self.limit), 1)
 
     def tally(self, b: Expr, i: Expr, others: Iterable[Expr]) -> tuple[Expr, Expr]:
-        """In a program: how many boxes of a loop pass, and how many come before box i.
+        """Among the boxes `others`: how many pass the threshold, and how many precede box i.
 
-        A box that does not exist stands at the threshold, after all that pass.
+        An i past the last box is ranked at the threshold, after all that pass.
         """
-        total, rank, key = ir.variable(0), ir.variable(0), ir.variable(score_key(self.threshold))
+        total = ir.variable(0)
+        rank = ir.variable(0)
+        key = ir.variable(score_key(self.threshold))
         with ir.when(i < self.scores.shape[1]):
             key.value = score_key(ir.let(self.scores[b, i, 0]))
         for other in others:
@@ -61,7 +63,7 @@ class BestRows(Request[Results]):
         batch, n, _ = self.scores.shape
         with ir.Program("best_rows") as program:
             table = DetectionTable(program, self)
-            for job in schedule.each(batch * self.jobs):
-                b, i = ir.let(job // self.jobs), ir.let(job % self.jobs)
+            for task in schedule.each(batch * self.tasks):
+                b, i = ir.let(task // self.tasks), ir.let(task % self.tasks)
                 self.write(table, b, i, *self.tally(b, i, ir.loop(n)))
         return table.results()

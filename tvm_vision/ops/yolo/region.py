@@ -1,4 +1,4 @@
-"""The region layer: what the channels of an anchor-based YOLO head mean."""
+"""Darknet's region layer: decoding the channels of an anchor-based YOLO head."""
 
 import attrs
 from tvm import te, tirx
@@ -11,8 +11,8 @@ OBJECTNESS = 4
 FIRST_CLASS = 5
 
 
-def centre(offset: Expr, cell: Expr, scale_xy: Expr) -> Expr:
-    """A box's centre in cells, from its offset in 0..1. A scale above 1 lets it reach the cell's edges."""
+def center(offset: Expr, cell: Expr, scale_xy: Expr) -> Expr:
+    """A box's center in cells, from its offset in 0..1. A scale above 1 lets it reach the cell's edges."""
     return cast(cell, dtype_of(offset)) + ((offset - 0.5) * scale_xy + 0.5)
 
 
@@ -37,7 +37,7 @@ def require_box_channels(inputs: Inputs, label: str, channels: Expr, anchors: Ex
 
 
 def read_cell(x: te.Tensor, layout: str, b: Expr, cell: Expr, channel: Expr) -> Expr:
-    """A value of a head. The grid cell is given by its row-major number, so that no division is needed."""
+    """An element of a head. The grid cell is given by its flat index, so that no division is needed."""
     return x[b, channel, 0, cell] if layout == "NCHW" else x[b, 0, cell, channel]
 
 
@@ -72,8 +72,9 @@ class Region(Request[te.Tensor]):
 
     def coordinate(self, logit: Expr, cell: Expr, anchor: Expr, channel: Expr) -> Expr:
         """Channels 0 to 3: cx, cy, w or h, as a fraction of the grid."""
-        is_x, width = channel % 2 == 0, self._extent("W")
-        position = centre(tirx.sigmoid(logit), select(is_x, cell % width, cell // width), self.scale_xy)
+        is_x = channel % 2 == 0
+        width = self._extent("W")
+        position = center(tirx.sigmoid(logit), select(is_x, cell % width, cell // width), self.scale_xy)
         size = tirx.exp(logit) * cast(self.anchors[anchor, channel % 2], self.dtype)
         return select(channel < 2, position, size) / cast(select(is_x, width, self._extent("H")), self.dtype)
 
@@ -87,7 +88,8 @@ class Region(Request[te.Tensor]):
         terms = softmax_terms(logits) if self.is_softmax else ()
 
         def value(b: Expr, n: Expr, k: Expr) -> Expr:
-            logit, objectness = logits[b, n, k], tirx.sigmoid(logits[b, n, OBJECTNESS])
+            logit = logits[b, n, k]
+            objectness = tirx.sigmoid(logits[b, n, OBJECTNESS])
             probability = softmax(logit, *(term[b, n] for term in terms)) if terms else tirx.sigmoid(logit)
             parts = (
                 self.coordinate(logit, n // count, n % count, k),

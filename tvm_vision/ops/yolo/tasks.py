@@ -10,21 +10,24 @@ from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, pick, s
 from tvm_vision.options import ROTATED
 
 from ..images.placement import Pair, Placement
-from ..nms.labels import declare_classes, only_wanted
+from ..nms.labels import declare_classes, mask_unlisted
 from ..nms.suppression import Selection, detect
 from .detect import boxes_and_scores
 from .layouts import require_boxes_along, require_selected_rows
 from .masks import Masks, require_cells
 from .nms_free import BestRows
 
-_SCORE, _CLASS, _FIRST_EXTRA = 4, 5, 6
+_SCORE = 4
+_CLASS = 5
+_FIRST_EXTRA = 6
 """The columns of an NMS-free row."""
-_MOST_ROWS = 65536
+_MAX_ROWS = 65536
+"""Bounds the quadratic time of `BestRows`."""
 
 
 @attrs.frozen(eq=False)
 class _Output:
-    """Each box has four numbers, its scores or its score and class, and then some extra numbers."""
+    """A network's output. Each box has four coordinates, its class scores or its score and class, and extras."""
 
     x: te.Tensor
     nms_free: bool
@@ -35,8 +38,8 @@ class _Output:
     def declare(cls, inputs: Inputs, dtype: str, nms_free: bool, *labelling: bool) -> "_Output":
         x = inputs.tensor("output", ["batch", "n", "channels"] if nms_free else ["batch", "channels", "n"], dtype)
         if nms_free:
-            message = f"output: expected at most {_MOST_ROWS:,} rows from an NMS-free model, got {{}}"
-            inputs.require(x.shape[1] <= _MOST_ROWS, message, x.shape[1])
+            message = f"output: expected at most {_MAX_ROWS:,} rows from an NMS-free model, got {{}}"
+            inputs.require(x.shape[1] <= _MAX_ROWS, message, x.shape[1])
         return cls(x, nms_free, *labelling)
 
     @property
@@ -54,9 +57,11 @@ class _Output:
 
     def require_extras(self, inputs: Inputs, count: Expr) -> None:
         if self.nms_free:
-            holds, expected = self.channels - _FIRST_EXTRA == count, "[B, N, 6+{}] from an NMS-free model"
+            holds = self.channels - _FIRST_EXTRA == count
+            expected = "[B, N, 6+{}] from an NMS-free model"
         else:
-            holds, expected = self.channels - 4 > count, "[B, 4+C+{}, N]"
+            holds = self.channels - 4 > count
+            expected = "[B, 4+C+{}, N]"
         inputs.require(holds, f"output: expected shape {expected}, got [{{}}, {{}}, {{}}]", count, *self.x.shape)
 
     def require_layout(self, inputs: Inputs, input_size: Pair) -> None:
@@ -76,7 +81,7 @@ class _Output:
     ) -> Results:
         labels = te.compute(self.boxes, lambda b, n: cast(self.at(b, n, _CLASS), "int32"), "labels")
         scores = te.compute((*self.boxes, 1), lambda b, n, _: self.at(b, n, _SCORE), "scores")
-        scores = scores if classes is None else only_wanted(scores, classes, labels)
+        scores = scores if classes is None else mask_unlisted(scores, classes, labels)
         return schedule(BestRows(boxes, scores, labels, threshold, limit))
 
     def detect(
@@ -89,7 +94,8 @@ class _Output:
             boxes = te.compute((*self.boxes, 5), lambda b, n, k: self._rotated(b, n, k), "rotated")
         reported = placement.undo(boxes, self.dtype)
         if scores is None:
-            threshold, limit = selection.score_threshold, selection.max_output
+            threshold = selection.score_threshold
+            limit = selection.max_output
             return self.best_rows(schedule, reported, threshold, limit, selection.classes)
         return detect(schedule, selection, boxes, scores, self.class_agnostic, self.multi_label, reported=reported)
 
@@ -114,7 +120,8 @@ def yolov10_detect(
     inputs.require(output.channels >= _FIRST_EXTRA, message, *output.x.shape)
     placement = Placement.declare(inputs, output.boxes[0], letterbox, size_dtype)
     output.require_layout(inputs, placement.input_size)
-    threshold, limit = inputs.scalar("score_threshold", output.dtype, allows_nan=True), inputs.count("max_output")
+    threshold = inputs.scalar("score_threshold", output.dtype, allows_nan=True)
+    limit = inputs.count("max_output")
     boxes = placement.undo(output.leading_columns(), output.dtype)
     return output.best_rows(schedule, boxes, threshold, limit, declare_classes(inputs, class_dtype))
 
@@ -154,7 +161,8 @@ def yolov8_pose(
     size_dtype: str | None = "int32",
 ) -> Results:
     output = _Output.declare(inputs, dtype, nms_free, class_agnostic, multi_label)
-    points, numbers = inputs.count("points", least=1), inputs.count("point_numbers", least=2)
+    points = inputs.count("points", least=1)
+    numbers = inputs.count("point_numbers", least=2)
     output.require_extras(inputs, points * numbers)
     placement = Placement.declare(inputs, output.boxes[0], letterbox, size_dtype)
     output.require_layout(inputs, placement.input_size)
@@ -181,7 +189,7 @@ def yolov8_segment(
     class_dtype: str | None = None,
     letterbox: str | None = None,
 ) -> Results:
-    """The images' one size is always two scalars, since it is the size of the masks."""
+    """All images have one size, which is passed as two scalars because it is also the size of the masks."""
     output = _Output.declare(inputs, dtype, nms_free, class_agnostic, multi_label)
     prototypes = inputs.tensor("prototypes", ["batch", "planes", "height", "width"], dtype)
     planes = prototypes.shape[1]

@@ -8,7 +8,8 @@ from .rotated import rotated_iou
 
 
 def to_corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
-    point, size = boxes[..., :2], boxes[..., 2:]
+    point = boxes[..., :2]
+    size = boxes[..., 2:]
     if box_format in ("xyxy", "cxcywhr"):
         return boxes
     return np.concatenate([point, point + size] if box_format == "xywh" else [point - size / 2, point + size / 2], -1)

@@ -6,15 +6,13 @@ import numpy as np
 
 
 def rotated_iou(a: np.ndarray, b: np.ndarray, offset: int) -> np.ndarray:
-    """The common area is the integral of x dy around b, with x and y clamped to a, in the frame where a is upright."""
-    (ax, ay, aw, ah, a_cos, a_sin), (bx, by, bw, bh, b_cos, b_sin) = (
-        _nearly_upright(a, offset),
-        _nearly_upright(b, offset),
-    )
-    turn = b_cos * a_sin - b_sin * a_cos
-    cos, sin = np.where(turn == 0, 1, abs(b_cos * a_cos + b_sin * a_sin)), abs(turn)
+    """The intersection is the integral of x dy around b, with x and y clamped to a, in a's coordinate frame."""
+    ax, ay, aw, ah, a_cos, a_sin = _reduce_angle(a, offset)
+    bx, by, bw, bh, b_cos, b_sin = _reduce_angle(b, offset)
+    relative_sin = b_cos * a_sin - b_sin * a_cos
+    cos, sin = np.where(relative_sin == 0, 1, abs(b_cos * a_cos + b_sin * a_sin)), abs(relative_sin)
     x, y = (bx - ax) * a_cos - (by - ay) * a_sin, (bx - ax) * a_sin + (by - ay) * a_cos
-    y = np.where(turn < 0, -y, y)
+    y = np.where(relative_sin < 0, -y, y)
 
     def edge(x: np.ndarray, y: np.ndarray, half: np.ndarray, dx: np.ndarray, dy: np.ndarray) -> np.ndarray:
         start, stop = (np.clip((end - y) * (1 / np.maximum(dy, 2**-60)), -half, half) for end in (-ah, ah))
@@ -31,8 +29,8 @@ def rotated_iou(a: np.ndarray, b: np.ndarray, offset: int) -> np.ndarray:
     return common / (a_area + b_area - common)
 
 
-def _nearly_upright(boxes: np.ndarray, offset: int) -> tuple[np.ndarray, ...]:
-    """The centre, the half sides, and the cosine and sine of an angle within 45 degrees."""
+def _reduce_angle(boxes: np.ndarray, offset: int) -> tuple[np.ndarray, ...]:
+    """The center, the half sides, and the cosine and sine of an angle within 45 degrees."""
     x, y, width, height, degrees = np.moveaxis(boxes, -1, 0)
     quarters = np.floor((degrees + 45) / 90)
     rest = degrees - quarters * 90

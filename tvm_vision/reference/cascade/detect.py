@@ -29,12 +29,15 @@ def cascade_detect(
     max_size: Size | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     if image.ndim == 3:
-        colour = image.shape[2] > 1
-        image = ((image[..., :3] @ [3735, 19235, 9798] + 16384) // 32768 if colour else image[..., 0]).astype("uint8")
-    size, boxes, stripes = (image.shape[1], image.shape[0]), [], None
+        is_color = image.shape[2] > 1
+        image = ((image[..., :3] @ [3735, 19235, 9798] + 16384) // 32768 if is_color else image[..., 0]).astype("uint8")
+    size = (image.shape[1], image.shape[0])
+    boxes = []
+    stripes = None
     for factor in _scales(size, cascade.window, scale, min_size or (0, 0), max_size):
         width, height = (round(np.float32(side) / factor) for side in size)
-        across, down, step = width + 1 - cascade.window[0], height + 1 - cascade.window[1], 2 if factor < 2 else 1
+        across, down = width + 1 - cascade.window[0], height + 1 - cascade.window[1]
+        step = 2 if factor < 2 else 1
         stripes = stripes or max(math.ceil(across / 32), 1)
         down = min(down, stripes * max(math.ceil(down // step / stripes), 1) * step)
         ys, xs = np.mgrid[0 : max(down, 0) : step, 0 : max(across, 0) : step]
@@ -53,13 +56,15 @@ def cascade_detect(
 def cascade_detect_batch(
     frames: np.ndarray, cascade: Any, *, max_output: int = 100, max_hits: int = 100_000, **options: Any
 ) -> CascadeBoxes:
-    whole, ungrouped = _unpacked(cascade), {**options}
+    whole = _unpacked(cascade)
+    ungrouped = {**options}
     ungrouped["min_neighbors"] = 0
     hits = np.array([len(cascade_detect(frame, whole, **ungrouped)[0]) for frame in frames], "int32")
     boxes, neighbors, count = in_rows(
         [cascade_detect(frame, whole, **options) for frame in frames], max_output, "int32"
     )
-    boxes[hits > max_hits], neighbors[hits > max_hits] = 0, 0
+    boxes[hits > max_hits] = 0
+    neighbors[hits > max_hits] = 0
     return CascadeBoxes(boxes, neighbors, np.where(hits > max_hits, -hits, count))
 
 
@@ -87,7 +92,9 @@ def _unpacked(cascade: Any) -> SimpleNamespace:
 
 
 def _scales(size: Size, window: Size, scale: float, least: Size, most: Size | None) -> list[np.float32]:
-    boxes, factor, most = {}, 1.0, most if most and all(most) else size
+    boxes = {}
+    factor = 1.0
+    most = most if most and all(most) else size
     while round(window[0] * factor) <= size[0] and round(window[1] * factor) <= size[1]:
         boxes[np.float32(factor)] = [round(np.float32(factor) * np.float32(side)) for side in window]
         factor *= scale
@@ -96,8 +103,9 @@ def _scales(size: Size, window: Size, scale: float, least: Size, most: Size | No
 
 
 def stages_passed(image: np.ndarray, cascade: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """For the window at each (x, y) of a grey image, how many stages it gets through, or -1 if it is flat."""
-    sums, squares = integral_image(image, dtype="int64"), integral_image(image, squared=True, dtype="int64")
+    """For the window at each (x, y) of a gray image, how many stages it passes, or -1 if its contrast is too low."""
+    sums = integral_image(image, dtype="int64")
+    squares = integral_image(image, squared=True, dtype="int64")
     tilted_table = functools.cache(lambda: integral_image(image, tilted=True, dtype="int64"))
 
     def upright(table: np.ndarray, x: np.ndarray, y: np.ndarray, w: int, h: int) -> np.ndarray:
@@ -108,12 +116,13 @@ def stages_passed(image: np.ndarray, cascade: Any, x: np.ndarray, y: np.ndarray)
         return tilted[y, x] - tilted[y + h, x - h] - tilted[y + w, x + w] + tilted[y + w + h, x + w - h]
 
     def is_below(feature: Any, threshold: float, at: np.ndarray) -> np.ndarray:
-        (rectangles, is_tilted), total = feature, np.zeros(len(at), "float32")
+        rectangles, is_tilted = feature
+        total = np.zeros(len(at), "float32")
         for dx, dy, w, h, weight in rectangles:
             corner = x[at] + dx, y[at] + dy
             area_sum = diamond(*corner, w, h) if is_tilted else upright(sums, *corner, w, h)
             total += np.float32(weight) * area_sum.astype("float32")
-        return total * normalisers[at] < np.float32(threshold)
+        return total * norm_factors[at] < np.float32(threshold)
 
     def has_pattern(block: Any, codes: Any, at: np.ndarray) -> np.ndarray:
         dx, dy, w, h = block
@@ -132,8 +141,8 @@ def stages_passed(image: np.ndarray, cascade: Any, x: np.ndarray, y: np.ndarray)
     width, height = cascade.window[0] - 2, cascade.window[1] - 2
     total, square_total = (upright(table, x + 1, y + 1, width, height) for table in (sums, squares))
     with np.errstate(divide="ignore"):
-        normalisers = (1 / np.sqrt(width * height * square_total - total**2)).astype("float32")
-    passed = np.where(is_lbp | (width * height * normalisers.astype("float64") < 0.1), 0, -1)
+        norm_factors = (1 / np.sqrt(width * height * square_total - total**2)).astype("float32")
+    passed = np.where(is_lbp | (width * height * norm_factors.astype("float64") < 0.1), 0, -1)
     for number, stage in enumerate(cascade.stages):
         if not len(at := np.flatnonzero(passed == number)):
             break

@@ -1,4 +1,4 @@
-"""Integral images, Haar features and decision stumps."""
+"""Haar features and decision stumps."""
 
 import itertools
 from typing import Any
@@ -33,14 +33,17 @@ def haar_features(integral: np.ndarray, features: Any) -> np.ndarray:
 @register
 def best_stumps(values: np.ndarray, order: np.ndarray, labels: Any, weights: Any) -> Stumps:
     """Weights are rounded to integer units, scaled so that the greatest weight has 2^60 // N of them."""
-    labels, weights = np.asarray(labels) != 0, np.asarray(weights, "float64")
+    labels = np.asarray(labels) != 0
+    weights = np.asarray(weights, "float64")
     stumps = Stumps(np.zeros(len(values)), np.ones(len(values), "int32"), np.zeros(len(values)))
     if not len(weights):
         return stumps
-    peak, peak_units = weights.max(), float(2**60 // len(weights))
-    units = (weights / (peak or 1) * peak_units).astype("int64")
+    max_weight = weights.max()
+    max_units = float(2**60 // len(weights))
+    units = (weights / (max_weight or 1) * max_units).astype("int64")
     for feature, (row, indices) in enumerate(zip(values.astype("float64"), order, strict=True)):
-        row, ones, zeros = row[indices], (units * labels)[indices], (units * ~labels)[indices]
+        row = row[indices]
+        ones, zeros = (units * labels)[indices], (units * ~labels)[indices]
         ones_left, zeros_left = ones.cumsum() - ones, zeros.cumsum() - zeros
         errors = np.stack([zeros_left + ones.sum() - ones_left, ones_left + zeros.sum() - zeros_left], 1)
         splits = np.flatnonzero(np.concatenate([[True], row[1:] > row[:-1]]))
@@ -51,6 +54,7 @@ def best_stumps(values: np.ndarray, order: np.ndarray, labels: Any, weights: Any
             threshold = above - max(abs(above), 1)
         elif not below < (threshold := below / 2 + above / 2) < above:
             threshold = below if flipped else above
-        stumps.threshold[feature], stumps.polarity[feature] = threshold, -1 if flipped else 1
-        stumps.error[feature] = errors[rank, flipped] / peak_units * peak
+        stumps.threshold[feature] = threshold
+        stumps.polarity[feature] = -1 if flipped else 1
+        stumps.error[feature] = errors[rank, flipped] / max_units * max_weight
     return stumps

@@ -61,10 +61,12 @@ def hog_detect(
     hit_threshold: float = 0.0,
     group_threshold: int = 2,
 ) -> tuple[np.ndarray, np.ndarray]:
-    stride, size = np.array(win_stride or params.block_stride), np.array(image.shape[1::-1])
+    stride = np.array(win_stride or params.block_stride)
+    size = np.array(image.shape[1::-1])
     step = np.gcd(stride, params.block_stride)
     pad = np.ceil(padding / step).astype(int) * step
-    boxes, scores, factor = [], [], 1.0
+    boxes, scores = [], []
+    factor = 1.0
     for level in range(params.nlevels if scale > 1 else 1):
         width, height = np.rint(size / factor).astype(int)
         if not image.size or (level and (width < params.win_size[0] or height < params.win_size[1])):
@@ -93,15 +95,16 @@ def _scores(windows: np.ndarray, svm: Any) -> np.ndarray:
 def _windows(image: np.ndarray, params: Any, stride: Size, padding: Size) -> np.ndarray:
     """[row, column, block x, block y, value]"""
     size = np.add(image.shape[1::-1], np.multiply(padding, 2))
-    reach = np.subtract(params.win_size, params.block_size)
+    block_range = np.subtract(params.win_size, params.block_size)
     if (size < params.win_size).any():
         columns, rows = np.maximum((size - params.win_size) // stride + 1, 0)
         length = np.prod(np.floor_divide(params.block_size, params.cell_size)) * params.nbins
-        return np.zeros((rows, columns, *(reach // params.block_stride + 1), length))
+        return np.zeros((rows, columns, *(block_range // params.block_stride + 1), length))
     step = np.gcd(stride, params.block_stride)
     blocks = _blocks(_votes(image, params, padding), params, step)
-    (skip_x, skip_y), (apart_x, apart_y) = stride // step, params.block_stride // step
-    windows = sliding_window_view(blocks, tuple(reach[::-1] // step[::-1] + 1), (0, 1))
+    skip_x, skip_y = stride // step
+    apart_x, apart_y = params.block_stride // step
+    windows = sliding_window_view(blocks, tuple(block_range[::-1] // step[::-1] + 1), (0, 1))
     return windows[::skip_y, ::skip_x, :, ::apart_y, ::apart_x].transpose(0, 1, 4, 3, 2)
 
 
@@ -122,7 +125,8 @@ def _votes(image: np.ndarray, params: Any, padding: Size) -> np.ndarray:
     angle = np.where(dx < 0, np.pi - angle, angle)
     angle = np.where(dy < 0, 2 * np.pi - angle, angle)
     lower, upper_fraction = np.divmod(angle * params.nbins / (2 * np.pi if params.signed_gradient else np.pi) - 0.5, 1)
-    votes, (y, x) = np.zeros((*dx.shape, params.nbins)), np.indices(dx.shape)
+    votes = np.zeros((*dx.shape, params.nbins))
+    y, x = np.indices(dx.shape)
     for bins, fraction in ((lower, 1 - upper_fraction), (lower + 1, upper_fraction)):
         votes[y, x, bins.astype(int) % params.nbins] += np.hypot(dx, dy) * fraction
     return votes
@@ -133,9 +137,10 @@ def _blocks(votes: np.ndarray, params: Any, step: np.ndarray) -> np.ndarray:
     sigma = params.win_sigma or sum(params.block_size) / 8
 
     def weights(block: int, cell: int) -> np.ndarray:
-        pixel, centres = np.arange(block), cell * (np.arange(block // cell)[:, None] + 0.5)
+        pixel = np.arange(block)
+        centers = cell * (np.arange(block // cell)[:, None] + 0.5)
         return np.exp(-((pixel - block / 2) ** 2) / (2 * sigma**2)) * np.maximum(
-            1 - abs(pixel + 0.5 - centres) / cell, 0
+            1 - abs(pixel + 0.5 - centers) / cell, 0
         )
 
     along, down = map(weights, params.block_size, params.cell_size)

@@ -1,4 +1,4 @@
-"""The IoU of all pairs, and soft NMS."""
+"""Soft-NMS."""
 
 import math
 
@@ -25,23 +25,25 @@ def soft_nms(
     box_format: str = "xyxy",
 ) -> Rescored:
     boxes, scores = widened(boxes, scores)
-    boxes, number = to_corners(boxes, box_format), scores.dtype.type
-    left, taken = np.arange(len(scores)), list[int]()
-    while len(passing := left[scores[left] > number(score_threshold)]) and len(taken) != max_output:
-        taken.append(best := passing[scores[passing].argmax()])
-        left = left[left != best]
-        suppressors = left if idxs is None else left[idxs[left] == idxs[best]]
-        overlap = iou(boxes[suppressors], boxes[best], 0)
+    boxes = to_corners(boxes, box_format)
+    number = scores.dtype.type
+    remaining = np.arange(len(scores))
+    selected = list[int]()
+    while len(passing := remaining[scores[remaining] > number(score_threshold)]) and len(selected) != max_output:
+        selected.append(best := passing[scores[passing].argmax()])
+        remaining = remaining[remaining != best]
+        others = remaining if idxs is None else remaining[idxs[remaining] == idxs[best]]
+        overlap = iou(boxes[others], boxes[best], 0)
         with np.errstate(all="ignore"):
             if method == "gaussian":
-                scores[suppressors] *= _decay(overlap * overlap / number(sigma))
+                scores[others] *= _decay(overlap * overlap / number(sigma))
             else:
-                scores[suppressors] *= np.where(overlap > number(iou_threshold), 1 - overlap, 1)
-    return Rescored(scores[taken], np.array(taken, "int64"))
+                scores[others] *= np.where(overlap > number(iou_threshold), 1 - overlap, 1)
+    return Rescored(scores[selected], np.array(selected, "int64"))
 
 
 def _decay(x: np.ndarray) -> np.ndarray:
-    """`exp(-x)`, rounded as the operator rounds it. Among thousands of scores, the last digit decides some order."""
+    """`exp(-x)`, rounded as the operator rounds it. Among thousands of scores, the last bit affects the order."""
     terms, most = (14, 708) if x.dtype == "float64" else (8, 87)
     halvings = np.floor(np.minimum(x, most) * (1 / math.log(2)) + 0.5)
     rest = (halvings * (355 / 512) - x) + halvings * (math.log(2) - 355 / 512)

@@ -35,15 +35,19 @@ def batched_nms(
     offset: int = 0,
 ) -> np.ndarray:
     boxes, scores = widened(boxes, scores)
-    boxes, number = to_corners(boxes, box_format), scores.dtype.type
-    (left,) = np.nonzero(~np.isnan(scores) if score_threshold is None else scores > number(score_threshold))
-    left = left[np.argsort(-scores[left], kind="stable")]
+    boxes = to_corners(boxes, box_format)
+    number = scores.dtype.type
+    (remaining,) = np.nonzero(~np.isnan(scores) if score_threshold is None else scores > number(score_threshold))
+    remaining = remaining[np.argsort(-scores[remaining], kind="stable")]
     kept: list[int] = []
-    while len(left) and len(kept) != max_output:
-        best, left = left[0], left[1:]
+    while len(remaining) and len(kept) != max_output:
+        best = remaining[0]
+        remaining = remaining[1:]
         kept.append(best)
-        is_suppressed = (iou(boxes[left], boxes[best], offset) > number(iou_threshold)) & (idxs[left] == idxs[best])
-        left = left[~is_suppressed]
+        is_suppressed = (iou(boxes[remaining], boxes[best], offset) > number(iou_threshold)) & (
+            idxs[remaining] == idxs[best]
+        )
+        remaining = remaining[~is_suppressed]
     return np.array(kept, "int64")
 
 
@@ -62,7 +66,8 @@ def multiclass_nms(
     offset: int = 0,
 ) -> Detections:
     given, scores = widened(boxes, scores)
-    boxes, shape = to_corners(given, box_format), (len(boxes), max_output)
+    boxes = to_corners(given, box_format)
+    shape = len(boxes), max_output
     form = {"box_format": box_format, "offset": offset}
     result = Detections(
         np.zeros((*shape, boxes.shape[-1]), boxes.dtype),
@@ -72,7 +77,7 @@ def multiclass_nms(
         np.zeros(len(boxes), "int32"),
     )
     scores = scores if multi_label else only_best(scores)
-    most = max_output if max_per_class is None else min(max_per_class, max_output)
+    limit = max_output if max_per_class is None else min(max_per_class, max_output)
     for b, table in enumerate(scores):
         labels = [np.full(len(table), c) for c in range(table.shape[1])]
         if class_agnostic and labels:
@@ -80,12 +85,13 @@ def multiclass_nms(
         found = []
         for label in labels:
             column = table[np.arange(len(table)), label]
-            own = given[b] if given.ndim == 3 else given[b, np.arange(len(table)), label]
-            kept = nms(own, column, iou_threshold, score_threshold=score_threshold, max_output=most, **form)
+            class_boxes = given[b] if given.ndim == 3 else given[b, np.arange(len(table)), label]
+            kept = nms(class_boxes, column, iou_threshold, score_threshold=score_threshold, max_output=limit, **form)
             found += [(-column[n], n, label[n]) for n in kept]
         for row, (_, n, c) in enumerate(sorted(found)[:max_output]):
             result.boxes[b, row] = boxes[b, n] if boxes.ndim == 3 else boxes[b, n, c]
             result.scores[b, row] = table[n, c]
-            result.classes[b, row], result.indices[b, row] = c, n
+            result.classes[b, row] = c
+            result.indices[b, row] = n
             result.count[b] += 1
     return result

@@ -1,4 +1,4 @@
-"""Two-stage and dense detectors, from their layers' outputs on. Every anchor is decoded, and scores are masked."""
+"""Post-processing of two-stage and dense detectors. Every anchor is decoded, and excluded scores become NaN."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,11 +17,12 @@ def decode_boxes(
     deltas: np.ndarray, anchors: np.ndarray, *, weights: Sequence[float] = (1, 1, 1, 1), image_wh: Any = None
 ) -> np.ndarray:
     deltas, anchors = widened(deltas, anchors)
-    steps, size = deltas / np.array(weights, deltas.dtype), anchors[..., 2:] - anchors[..., :2]
+    steps = deltas / np.array(weights, deltas.dtype)
+    size = anchors[..., 2:] - anchors[..., :2]
     with np.errstate(all="ignore"):
-        centre = steps[..., :2] * size + (anchors[..., :2] + size / 2)
-        reach = np.exp(np.minimum(steps[..., 2:], deltas.dtype.type(np.log(62.5)))) * size / 2
-        boxes = np.concatenate([centre - reach, centre + reach], -1)
+        center = steps[..., :2] * size + (anchors[..., :2] + size / 2)
+        extent = np.exp(np.minimum(steps[..., 2:], deltas.dtype.type(np.log(62.5)))) * size / 2
+        boxes = np.concatenate([center - extent, center + extent], -1)
     return boxes if image_wh is None else _clipped(boxes, image_wh)
 
 
@@ -39,26 +40,31 @@ def fpn_proposal(
     top_k: int | None = 1000,
     max_output: int = 1000,
 ) -> Proposals:
-    logits, parts, start = widened(*logits), [], 0
+    logits = widened(*logits)
+    parts = []
+    start = 0
     for level, (x, steps) in enumerate(zip(logits, deltas, strict=True)):
         batch, count, height, width = x.shape
         n = count * height * width
-        own = anchors[start : start + n].reshape(height * width, count, 4).swapaxes(0, 1).reshape(n, 4)
+        level_anchors = anchors[start : start + n].reshape(height * width, count, 4).swapaxes(0, 1).reshape(n, 4)
         steps = steps.reshape(batch, count, 4, height * width).swapaxes(2, 3).reshape(batch, n, 4)
-        decoded = decode_boxes(steps, own.astype(x.dtype), weights=weights, image_wh=image_wh)
+        decoded = decode_boxes(steps, level_anchors.astype(x.dtype), weights=weights, image_wh=image_wh)
         parts.append((decoded, _only_top(x.reshape(batch, n), top_k), np.full((batch, n), level)))
         start += n
-    boxes, merits, levels = (np.concatenate(part, 1) for part in zip(*parts, strict=True))
-    scores = _sigmoid(merits)
-    merits = np.where(_is_at_least(boxes, min_size) & (scores >= score_threshold), merits, np.nan)
-    rois, kept_scores = np.zeros((batch, max_output, 5), boxes.dtype), np.zeros((batch, max_output), boxes.dtype)
+    boxes, sort_scores, levels = (np.concatenate(part, 1) for part in zip(*parts, strict=True))
+    scores = _sigmoid(sort_scores)
+    sort_scores = np.where(_is_at_least(boxes, min_size) & (scores >= score_threshold), sort_scores, np.nan)
+    rois = np.zeros((batch, max_output, 5), boxes.dtype)
+    kept_scores = np.zeros((batch, max_output), boxes.dtype)
     counts = np.zeros(batch, "int32")
     for b in range(batch):
-        kept = batched_nms(boxes[b], merits[b], levels[b], iou_threshold, max_output=max_output)
-        rois[b, :, 0], counts[b] = b, len(kept)
+        kept = batched_nms(boxes[b], sort_scores[b], levels[b], iou_threshold, max_output=max_output)
+        rois[b, :, 0] = b
+        counts[b] = len(kept)
         if len(kept):
             rows = np.resize(kept, max_output)
-            rois[b, :, 1:], kept_scores[b] = boxes[b, rows], scores[b, rows]
+            rois[b, :, 1:] = boxes[b, rows]
+            kept_scores[b] = scores[b, rows]
     return Proposals(rois.reshape(-1, 5), kept_scores.ravel(), counts)
 
 
@@ -104,24 +110,26 @@ def dense_detect(
     max_output: int = 300,
 ) -> Detections:
     logits, deltas = widened(logits, deltas)
-    anchors, (batch, n, classes) = anchors.astype(logits.dtype), logits.shape
+    anchors = anchors.astype(logits.dtype)
+    batch, n, classes = logits.shape
     if coding == "deltas":
         boxes = decode_boxes(deltas, anchors, weights=weights)
     else:
-        reach = deltas / np.array(weights, deltas.dtype) * np.tile(anchors[:, 2:] - anchors[:, :2], 2)
-        centre = (anchors[:, :2] + anchors[:, 2:]) / 2
-        boxes = np.concatenate([centre - reach[..., :2], centre + reach[..., 2:]], -1)
+        extent = deltas / np.array(weights, deltas.dtype) * np.tile(anchors[:, 2:] - anchors[:, :2], 2)
+        center = (anchors[:, :2] + anchors[:, 2:]) / 2
+        boxes = np.concatenate([center - extent[..., :2], center + extent[..., 2:]], -1)
     if activation == "softmax":
-        scores = merits = _only_top(_foreground(logits), top_k)
+        scores = sort_scores = _only_top(_foreground(logits), top_k)
     else:
-        scores, merits = _sigmoid(logits), logits
+        scores = _sigmoid(logits)
+        sort_scores = logits
         if centerness is not None:
-            scores = merits = np.sqrt(scores * _sigmoid(centerness.astype(logits.dtype)))
-        levels = np.split(merits.reshape(batch, n * classes), np.cumsum(level_sizes or [n])[:-1] * classes, 1)
-        merits = np.concatenate([_only_top(level, top_k) for level in levels], 1).reshape(logits.shape)
+            scores = sort_scores = np.sqrt(scores * _sigmoid(centerness.astype(logits.dtype)))
+        levels = np.split(sort_scores.reshape(batch, n * classes), np.cumsum(level_sizes or [n])[:-1] * classes, 1)
+        sort_scores = np.concatenate([_only_top(level, top_k) for level in levels], 1).reshape(logits.shape)
     if score_threshold is not None:
-        merits = np.where(scores > score_threshold, merits, np.nan)
-    found = multiclass_nms(_clipped(boxes, image_wh), merits, iou_threshold, max_output=max_output)
+        sort_scores = np.where(scores > score_threshold, sort_scores, np.nan)
+    found = multiclass_nms(_clipped(boxes, image_wh), sort_scores, iou_threshold, max_output=max_output)
     images, rows = np.nonzero(found.indices >= 0)
     found.scores[images, rows] = scores[images, found.indices[images, rows], found.classes[images, rows]]
     return found
@@ -136,9 +144,9 @@ def heatmap_keypoints(heatmaps: np.ndarray, boxes: np.ndarray) -> np.ndarray:
             size = np.fmax(box[2:] - box[:2], 1)
             pixels = np.ceil(np.minimum(size, 4096))
             for heatmap, point in zip(maps, points, strict=True):
-                enlarged = _cubic(_cubic(heatmap, pixels[0]).T, pixels[1]).T
-                y, x = np.unravel_index(enlarged.argmax(), enlarged.shape)
-                point[:] = *(np.array([x + 0.5, y + 0.5], box.dtype) * (size / pixels) + box[:2]), enlarged[y, x]
+                upsampled = _cubic(_cubic(heatmap, pixels[0]).T, pixels[1]).T
+                y, x = np.unravel_index(upsampled.argmax(), upsampled.shape)
+                point[:] = *(np.array([x + 0.5, y + 0.5], box.dtype) * (size / pixels) + box[:2]), upsampled[y, x]
     return result
 
 

@@ -34,7 +34,8 @@ def multiscale_roi_align(
     canonical_scale: float = 224,
     canonical_level: int = 4,
 ) -> np.ndarray:
-    maps, size = widened(*features), np.broadcast_to(output_size, 2)
+    maps = widened(*features)
+    size = np.broadcast_to(output_size, 2)
     number = maps[0].dtype.type
     rows = _with_indices(boxes).astype(number)
     levels = _levels(rows[:, 1:], scales, canonical_scale, canonical_level)
@@ -71,8 +72,9 @@ def _levels(boxes: np.ndarray, scales: Sequence[float], canonical_scale: float, 
 
 
 def _weights(low: Any, high: Any, bins: int, length: int, sampling_ratio: int, aligned: bool) -> np.ndarray:
-    """[bins, length]: each cell's share in each bin, along one axis."""
-    weights, number = np.zeros((bins, length)), type(low)
+    """[bins, length]: each cell's weight in each bin, along one axis."""
+    weights = np.zeros((bins, length))
+    number = type(low)
     if not np.isfinite(high - low):
         return weights
     size = (high - low if aligned else max(high - low, number(1))) / number(bins)
@@ -95,15 +97,18 @@ def _weights(low: Any, high: Any, bins: int, length: int, sampling_ratio: int, a
 def paste_masks(
     masks: np.ndarray, boxes: np.ndarray, image_wh: Sequence[int], *, threshold: float | None = None
 ) -> np.ndarray:
-    (masks,), (boxes,) = widened(masks), widened(np.reshape(boxes, (-1, 4)))
-    number, side = masks.dtype.type, masks.shape[1] + 2
-    centres, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2 * (side / (side - 2))
-    firsts, lasts = np.trunc(centres - halves), np.trunc(centres + halves)
+    (masks,) = widened(masks)
+    (boxes,) = widened(np.reshape(boxes, (-1, 4)))
+    number = masks.dtype.type
+    sides = masks.shape[2] + 2, masks.shape[1] + 2
+    centers, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2 * (sides[0] / (sides[0] - 2))
+    firsts, lasts = np.trunc(centers - halves), np.trunc(centers + halves)
     counts = (lasts - firsts + 1).astype(number)
     pasted = np.zeros((len(masks), *image_wh[::-1]), number)
     for k in np.flatnonzero(np.isfinite(counts).all(1)):
-        mask, covered = np.pad(masks[k], 1), []
-        for first, last, count, length in zip(firsts[k], lasts[k], counts[k], image_wh, strict=True):
+        mask = np.pad(masks[k], 1)
+        covered = []
+        for first, last, count, side, length in zip(firsts[k], lasts[k], counts[k], sides, image_wh, strict=True):
             pixels = np.arange(length, dtype=boxes.dtype)
             pixels = pixels[(first <= pixels) & (pixels <= last)]
             positions = number(side) / count * ((pixels - first).astype(number) + 0.5) - 0.5

@@ -1,4 +1,4 @@
-"""What both multi-scale detectors need: OpenCV's exact bilinear resizing, and its grouping of boxes."""
+"""OpenCV's groupRectangles, which both multi-scale detectors use."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ def group_rectangles(
         real = np.dtype(mean_dtype).type
         sets = [members for members in _similar_sets(boxes) if len(members) > threshold]
         groups = [(np.rint(boxes[s].sum(0).astype(real) * (real(1) / real(len(s)))).astype(int), s) for s in sets]
-        groups = [a for a in groups if not any(b is not a and _swallows(*b, *a) for b in groups)]
+        groups = [a for a in groups if not any(b is not a and _absorbs(*b, *a) for b in groups)]
     clipped, kept = [], []
     for (x, y, w, h), members in groups:
         left, top, right, bottom = max(x, 0), max(y, 0), min(x + w, size[0]), min(y + h, size[1])
@@ -23,12 +23,14 @@ def group_rectangles(
 
 
 def in_rows(found: list[tuple[np.ndarray, np.ndarray]], rows: int, dtype: str) -> tuple[np.ndarray, ...]:
-    """Each frame's first boxes and merits, padded with 0, and their count."""
-    boxes, merits = np.zeros((len(found), rows, 4), "int32"), np.zeros((len(found), rows), dtype)
+    """Each frame's first boxes and their scores or neighbor counts, padded with 0, and their count."""
+    boxes = np.zeros((len(found), rows, 4), "int32")
+    confidences = np.zeros((len(found), rows), dtype)
     count = np.array([min(len(own), rows) for own, _ in found], "int32")
-    for b, (own_boxes, own_merits) in enumerate(found):
-        boxes[b, : count[b]], merits[b, : count[b]] = own_boxes[:rows], own_merits[:rows]
-    return boxes, merits, count
+    for b, (frame_boxes, frame_confidences) in enumerate(found):
+        boxes[b, : count[b]] = frame_boxes[:rows]
+        confidences[b, : count[b]] = frame_confidences[:rows]
+    return boxes, confidences, count
 
 
 def _similar_sets(boxes: np.ndarray) -> list[list[int]]:
@@ -40,7 +42,7 @@ def _similar_sets(boxes: np.ndarray) -> list[list[int]]:
     return [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
 
 
-def _swallows(outer: np.ndarray, outer_members: list[int], inner: np.ndarray, inner_members: list[int]) -> bool:
+def _absorbs(outer: np.ndarray, outer_members: list[int], inner: np.ndarray, inner_members: list[int]) -> bool:
     slack = np.rint(outer[2:] * 0.2)
     starts_inside = (inner[:2] >= outer[:2] - slack).all()
     ends_inside = (inner[:2] + inner[2:] <= outer[:2] + outer[2:] + slack).all()

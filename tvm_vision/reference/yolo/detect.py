@@ -27,11 +27,11 @@ def region(
     layout: str = "NCHW",
 ) -> np.ndarray:
     logits, cells, grid = _boxes_of(x if layout == "NCHW" else x.transpose(0, 3, 1, 2), len(anchors))
-    centre = cells + expit(logits[..., :2]) * scale_xy - (scale_xy - 1) / 2
+    center = cells + expit(logits[..., :2]) * scale_xy - (scale_xy - 1) / 2
     size = np.exp(logits[..., 2:4]) * np.asarray(anchors)
     objectness = expit(logits[..., 4:5])
     scores = np.where(objectness < object_threshold, 0, objectness) * _probabilities(logits[..., 5:], activation)
-    rows = np.concatenate([centre / grid, size / grid, objectness, np.where(scores <= class_threshold, 0, scores)], -1)
+    rows = np.concatenate([center / grid, size / grid, objectness, np.where(scores <= class_threshold, 0, scores)], -1)
     return _rows(rows).astype(x.dtype)
 
 
@@ -51,16 +51,17 @@ def yolo_detect(
     **options: Any,
 ) -> Detections:
     squash = (lambda values: values) if activated else expit
-    tables, scale_xy = [], {"darknet": 1, "v5": 2}[decode] if scale_xy is None else scale_xy
+    tables = []
+    scale_xy = {"darknet": 1, "v5": 2}[decode] if scale_xy is None else scale_xy
     for head, sizes, scale in zip(heads, anchors, np.broadcast_to(scale_xy, len(heads)), strict=True):
         logits, cells, grid = _boxes_of(head, len(sizes))
-        centre = (cells + squash(logits[..., :2]) * scale - (scale - 1) / 2) * input_wh / grid
+        center = (cells + squash(logits[..., :2]) * scale - (scale - 1) / 2) * input_wh / grid
         growth = (2 * squash(logits[..., 2:4])) ** 2 if decode == "v5" else np.exp(logits[..., 2:4])
         objectness = squash(logits[..., 4:5])
         classes = logits[..., 5:][..., :num_classes]
         classes = classes if activated else _probabilities(classes, activation)
         scores = {"product": objectness * classes, "class": classes, "objectness": objectness}[score_mode]
-        tables.append(_rows(np.concatenate([centre, growth * np.asarray(sizes), scores], -1)))
+        tables.append(_rows(np.concatenate([center, growth * np.asarray(sizes), scores], -1)))
     return _detect(np.concatenate(tables, 1), heads[0], input_wh, letterbox, **options)
 
 
@@ -74,14 +75,14 @@ def yolox_detect(
     multi_label: bool = False,
     **options: Any,
 ) -> Detections:
-    centre, size, objectness, classes = np.split(output.astype("float64"), [2, 4, 5], -1)
+    center, size, objectness, classes = np.split(output.astype("float64"), [2, 4, 5], -1)
     if strides:
         width, height = input_wh
         cells = np.array([(x, y, s) for s in strides for y in range(0, height, s) for x in range(0, width, s)])
-        centre, size = centre * cells[:, 2:] + cells[:, :2], np.exp(size) * cells[:, 2:]
+        center, size = center * cells[:, 2:] + cells[:, :2], np.exp(size) * cells[:, 2:]
     if letterbox is None and options.get("image_wh") is not None:
         raise TypeError("letterbox: it has to be given with image_wh")
-    table = np.concatenate([centre, size, objectness * classes], -1)
+    table = np.concatenate([center, size, objectness * classes], -1)
     return _detect(table, output, input_wh, letterbox or "top_left", multi_label=multi_label, **options)
 
 

@@ -1,4 +1,4 @@
-"""Masks from prototypes. Sums are rounded in the kernels' order, so that no pixel near an edge falls otherwise."""
+"""Masks from prototypes. Sums are rounded in the kernels' order, so that pixels near the threshold agree."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ def prototype_masks(
     cells = prototypes.shape[:0:-1]
     ratios = np.array(cells, boxes.dtype) / np.array(input_wh, boxes.dtype)
     logits = np.where(inside(boxes * np.tile(ratios, 2), cells), weighted_sums(coefficients, prototypes), 0)
-    return enlarged(logits, input_wh, input_wh, "stretch") > 0
+    return upsampled(logits, input_wh, input_wh, "stretch") > 0
 
 
 def weighted_sums(coefficients: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
@@ -28,17 +28,21 @@ def weighted_sums(coefficients: np.ndarray, prototypes: np.ndarray) -> np.ndarra
 
 
 def inside(boxes: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    (x1, y1, x2, y2), x, y = boxes.T[:, :, None, None], np.arange(size[0]), np.arange(size[1])[:, None]
+    x1, y1, x2, y2 = boxes.T[:, :, None, None]
+    x, y = np.arange(size[0]), np.arange(size[1])[:, None]
     return ((x1 <= x) & (x < x2)) & ((y1 <= y) & (y < y2))
 
 
-def enlarged(logits: np.ndarray, input_wh: Sequence[int], image_wh: Sequence[int], letterbox: str) -> np.ndarray:
-    """[K, h, w], which cover the input, at the centres of the image's pixels."""
+def upsampled(logits: np.ndarray, input_wh: Sequence[int], image_wh: Sequence[int], letterbox: str) -> np.ndarray:
+    """[K, h, w], which cover the input, at the centers of the image's pixels."""
     number = logits.dtype.type
-    for room, length, (start, size) in zip(input_wh, image_wh, covered(letterbox, input_wh, image_wh), strict=True):
+    for input_length, length, (start, size) in zip(
+        input_wh, image_wh, covered(letterbox, input_wh, image_wh), strict=True
+    ):
         cells = logits.shape[2]
-        ratio, centres = number(cells) / number(room), np.arange(length, dtype=number) + 0.5
-        positions = ratio * (number(size) / number(length)) * centres + (number(start) * ratio - 0.5)
+        ratio = number(cells) / number(input_length)
+        centers = np.arange(length, dtype=number) + 0.5
+        positions = ratio * (number(size) / number(length)) * centers + (number(start) * ratio - 0.5)
         weights, low = np.modf(positions.clip(0, cells - 1))
         first, second = (logits[..., np.minimum(low.astype(int) + i, cells - 1)] for i in (0, 1))
         logits = ((1 - weights) * first + weights * second).swapaxes(1, 2)

@@ -12,12 +12,12 @@ from ..images.letterbox import to_image
 from ..precision import widened
 from ..registry import register
 from .detect import suppressed
-from .masks import enlarged, inside, weighted_sums
+from .masks import inside, upsampled, weighted_sums
 
 
 @register
 def yolov10_detect(output: np.ndarray, input_wh: Sequence[int], **options: Any) -> Detections:
-    return _upright(output, 0, input_wh, nms_free=True, **options)[0]
+    return _axis_aligned(output, 0, input_wh, nms_free=True, **options)[0]
 
 
 @register
@@ -33,11 +33,11 @@ def yolov8_segment(
 ) -> Segments:
     size = input_wh if image_wh is None else image_wh
     options |= {"image_wh": image_wh, "letterbox": letterbox, "max_output": max_output}
-    found, coefficients = _upright(output, prototypes.shape[1], input_wh, **options)
+    found, coefficients = _axis_aligned(output, prototypes.shape[1], input_wh, **options)
     masks = np.zeros((*found.scores.shape, *size[::-1]), bool)
     for b, count in enumerate(found.count):
         logits = weighted_sums(coefficients[b, :count], widened(prototypes[b])[0])
-        masks[b, :count] = (enlarged(logits, input_wh, size, letterbox) > 0) & inside(found.boxes[b, :count], size)
+        masks[b, :count] = (upsampled(logits, input_wh, size, letterbox) > 0) & inside(found.boxes[b, :count], size)
     return Segments(*found, masks)
 
 
@@ -45,10 +45,10 @@ def yolov8_segment(
 def yolov8_pose(
     output: np.ndarray, input_wh: Sequence[int], *, keypoint_shape: Sequence[int] = (17, 3), **options: Any
 ) -> Poses:
-    found, extras = _upright(output, keypoint_shape[0] * keypoint_shape[1], input_wh, **options)
+    found, extras = _axis_aligned(output, keypoint_shape[0] * keypoint_shape[1], input_wh, **options)
     keypoints = extras.reshape(*found.scores.shape, *keypoint_shape)
-    placing = {key: options[key] for key in ("image_wh", "clip", "letterbox") if key in options}
-    keypoints[..., :2] = _moved(keypoints[..., :2], input_wh, **placing)
+    placement_options = {key: options[key] for key in ("image_wh", "clip", "letterbox") if key in options}
+    keypoints[..., :2] = _moved(keypoints[..., :2], input_wh, **placement_options)
     keypoints[found.indices < 0] = 0
     return Poses(*found, keypoints)
 
@@ -58,8 +58,8 @@ def yolov8_obb(
     output: np.ndarray, input_wh: Sequence[int], *, image_wh: Any = None, letterbox: str = "ultralytics", **options: Any
 ) -> Detections:
     found, _ = _chosen(output, 1, "cxcywhr", **options)
-    centres, sizes = (found.boxes[..., i : i + 2].astype("float64") for i in (0, 2))
-    near, far = (_moved(point, input_wh, image_wh, False, letterbox) for point in (centres, centres + sizes))
+    centers, sizes = (found.boxes[..., i : i + 2].astype("float64") for i in (0, 2))
+    near, far = (_moved(point, input_wh, image_wh, False, letterbox) for point in (centers, centers + sizes))
     found.boxes[..., :2], found.boxes[..., 2:4] = near, far - near
     found.boxes[found.indices < 0] = 0
     return found
@@ -71,7 +71,7 @@ def _moved(
     return to_image(points, input_wh, input_wh if image_wh is None else image_wh, clip, letterbox)
 
 
-def _upright(
+def _axis_aligned(
     output: np.ndarray,
     extras: int,
     input_wh: Sequence[int],

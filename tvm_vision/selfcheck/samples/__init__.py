@@ -37,9 +37,9 @@ def clustered_boxes(rng: np.random.Generator, n: int, per_object: int = 20) -> n
     objects = max(n // per_object, 1)
     owner = rng.integers(objects, size=n)
     size = (64 * rng.lognormal(0, 0.5, (objects, 1)) * rng.lognormal(0, 0.25, (objects, 2)))[owner]
-    centre = rng.uniform(0, 100 * objects**0.5, (objects, 2))[owner] + size * rng.normal(0, 0.1, (n, 2))
+    center = rng.uniform(0, 100 * objects**0.5, (objects, 2))[owner] + size * rng.normal(0, 0.1, (n, 2))
     half = size * rng.lognormal(0, 0.15, (n, 2)) / 2
-    return np.hstack([centre - half, centre + half]).astype("float32")
+    return np.hstack([center - half, center + half]).astype("float32")
 
 
 def rotated_boxes(rng: np.random.Generator, n: int, per_object: int = 20) -> np.ndarray:
@@ -47,9 +47,9 @@ def rotated_boxes(rng: np.random.Generator, n: int, per_object: int = 20) -> np.
     objects = max(n // per_object, 1)
     owner = rng.integers(objects, size=n)
     size = ((90, 45) * rng.lognormal(0, 0.5, (objects, 1)) * rng.lognormal(0, 0.25, (objects, 2)))[owner]
-    centre = rng.uniform(0, 100 * objects**0.5, (objects, 2))[owner] + size * rng.normal(0, 0.07, (n, 2))
+    center = rng.uniform(0, 100 * objects**0.5, (objects, 2))[owner] + size * rng.normal(0, 0.07, (n, 2))
     degrees = rng.uniform(-180, 180, objects)[owner] + rng.normal(0, 5, n)
-    return np.column_stack([centre, size * rng.lognormal(0, 0.1, (n, 2)), degrees]).astype("float32")
+    return np.column_stack([center, size * rng.lognormal(0, 0.1, (n, 2)), degrees]).astype("float32")
 
 
 def batch_of_boxes(rng: np.random.Generator, batch: int, n: int) -> np.ndarray:

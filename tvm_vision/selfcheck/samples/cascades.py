@@ -17,7 +17,8 @@ def textures(rng: np.random.Generator, count: int, width: int, height: int) -> n
 
 def labelled_patches(rng: np.random.Generator, count: int, side: int, contrast: float) -> tuple[np.ndarray, np.ndarray]:
     """Patches, and uint8 labels. The first third are 1, and have one texture blended in."""
-    patches, labels = textures(rng, count + 1, side, side), np.arange(count) < count // 3
+    patches = textures(rng, count + 1, side, side)
+    labels = np.arange(count) < count // 3
     blended = patches[1:] + contrast * labels[:, None, None] * (patches[0] - 128.0)
     return blended.clip(0, 255).astype("uint8"), labels.astype("uint8")
 
@@ -30,7 +31,8 @@ def haar_inputs(rng: np.random.Generator, features: int, samples: int, side: int
 
 def stump_inputs(rng: np.random.Generator, features: int, samples: int, spread: float = 30) -> tuple[np.ndarray, ...]:
     """Values that lean towards their labels, their order, the labels and weights."""
-    labels, weights = rng.integers(2, size=samples, dtype="uint8"), rng.lognormal(0, 1, samples)
+    labels = rng.integers(2, size=samples, dtype="uint8")
+    weights = rng.lognormal(0, 1, samples)
     values = (spread * (rng.normal(size=(features, samples)) + rng.normal(size=(features, 1)) * labels)).astype("int32")
     return values, values.argsort(stable=True), labels, weights / weights.sum()
 
@@ -41,7 +43,8 @@ def random_cascade(
     """Each stage has that many `trees`, and passes about half of the windows of a texture."""
 
     def feature() -> Feature:
-        is_tilted, (w, h) = tilted and rng.random() < 0.5, rng.integers(1, min(window) // 2, 2).tolist()
+        is_tilted = tilted and rng.random() < 0.5
+        w, h = rng.integers(1, min(window) // 2, 2).tolist()
         left, bottom = (h, w + h) if is_tilted else (0, h)
         weights = [[1.0, -1.0], [2.0, -1.0, -1.0]][rng.integers(2)]
         corners = rng.integers((left, 0), (window[0] - w, window[1] - bottom), (len(weights), 2), endpoint=True)
@@ -60,7 +63,8 @@ def random_lbp_cascade(rng: np.random.Generator, window: Size, trees: tuple[int,
     """As `random_cascade`, of local binary patterns."""
 
     def node(levels: int) -> LbpNode:
-        leaf, size = rng.uniform(0.1, 1), rng.integers(1, np.floor_divide(window, 3), endpoint=True)
+        leaf = rng.uniform(0.1, 1)
+        size = rng.integers(1, np.floor_divide(window, 3), endpoint=True)
         block = Block(*rng.integers(window - 3 * size, endpoint=True).tolist(), *size.tolist())
         sides = [node(levels - 1) if levels > 1 and rng.random() < 0.6 else value for value in (leaf, -leaf)]
         return LbpNode(block, frozenset(rng.permutation(CODES)[: CODES // 2].tolist()), *sides)

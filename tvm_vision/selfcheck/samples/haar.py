@@ -31,5 +31,6 @@ def cascade_detect(rng: np.random.Generator) -> Sample:
 
 @register
 def cascade_detect_batch(rng: np.random.Generator) -> Sample:
-    frames, cascade = textures(rng, 2, 60, 40)[..., None], random_cascade(rng, (12, 12), (3, 5, 9, 7))
+    frames = textures(rng, 2, 60, 40)[..., None]
+    cascade = random_cascade(rng, (12, 12), (3, 5, 9, 7))
     return Sample((frames, cascade.pack()), {"scale": 1.4, "min_neighbors": 1})

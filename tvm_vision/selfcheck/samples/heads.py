@@ -18,16 +18,17 @@ def pyramid(width: int, height: int, stride: int, levels: int = 5) -> Grids:
 def pyramid_anchors(grids: Grids, stride: int, per_cell: int = 3) -> np.ndarray:
     """float32 [N, 4], by level, row, column and anchor. They are four cells large, and differ in shape."""
     aspect = np.geomspace(0.7, 1.4, per_cell)
-    reach = 2 * np.column_stack([-aspect, -1 / aspect, aspect, 1 / aspect])
+    corners = 2 * np.column_stack([-aspect, -1 / aspect, aspect, 1 / aspect])
     cells = [np.tile(np.indices(grid).reshape(2, -1).T[:, None, ::-1], 2) for grid in grids]
     return np.concatenate(
-        [((at + reach) * (stride << i)).reshape(-1, 4) for i, at in enumerate(cells)], dtype="float32"
+        [((at + corners) * (stride << i)).reshape(-1, 4) for i, at in enumerate(cells)], dtype="float32"
     )
 
 
 def fpn_outputs(rng: np.random.Generator, batch: int, width: int, height: int, levels: int = 5) -> tuple:
     """Logits, deltas, anchors and the images' sizes. High logits gather in a few places, as around objects."""
-    grids, logits = pyramid(width, height, 4, levels), []
+    grids = pyramid(width, height, 4, levels)
+    logits = []
     for rows, columns in grids:
         nearness = np.sin(np.arange(columns) / 5) * np.cos(np.arange(rows) / 4)[:, None]
         logits.append(rng.normal(3 * nearness - 3, 1, (batch, 3, rows, columns)).astype("float32"))
@@ -37,9 +38,11 @@ def fpn_outputs(rng: np.random.Generator, batch: int, width: int, height: int, l
 
 def box_head_outputs(rng: np.random.Generator, batch: int, n: int, classes: int) -> tuple:
     """Logits, deltas, proposals and the images' sizes. Most proposals are background."""
-    logits, proposals = rng.normal(0, 2, (batch * n, classes)).astype("float32"), batch_of_boxes(rng, batch, n)
+    logits = rng.normal(0, 2, (batch * n, classes)).astype("float32")
+    proposals = batch_of_boxes(rng, batch, n)
     logits[:, :1] += math.log(classes + 1) + 3
-    deltas, side = rng.normal(0, 1, (batch * n, 4 * classes)).astype("float32"), 100 + int(20 * n**0.5)
+    deltas = rng.normal(0, 1, (batch * n, 4 * classes)).astype("float32")
+    side = 100 + int(20 * n**0.5)
     return logits, deltas, proposals, _sizes(batch, side, side)
 
 

@@ -15,7 +15,8 @@ def roi_align(rng: np.random.Generator) -> Sample:
 
 @register
 def multiscale_roi_align(rng: np.random.Generator) -> Sample:
-    features, boxes = feature_pyramid(rng, 2, 6, 640, 448), indexed_proposals(rng, 2, 9, 640, 448)
+    features = feature_pyramid(rng, 2, 6, 640, 448)
+    boxes = indexed_proposals(rng, 2, 9, 640, 448)
     return Sample((features, boxes, 7, FPN_SCALES, 2), {"canonical_scale": 112}, 1e-5)
 
 
@@ -26,9 +27,9 @@ def paste_masks(rng: np.random.Generator) -> Sample:
 
 def proposals(rng: np.random.Generator, n: int, width: int, height: int) -> np.ndarray:
     """float32 [n, 4]: boxes of many sizes around 110 pixels, clipped to an image."""
-    centre = rng.uniform(0.05, 0.95, (n, 2)) * (width, height)
+    center = rng.uniform(0.05, 0.95, (n, 2)) * (width, height)
     half = 55 * rng.lognormal(0, 0.65, (n, 1)) * rng.lognormal(0, 0.3, (n, 2))
-    return np.hstack([centre - half, centre + half]).clip(0, (width, height) * 2).astype("float32")
+    return np.hstack([center - half, center + half]).clip(0, (width, height) * 2).astype("float32")
 
 
 def indexed_proposals(rng: np.random.Generator, batch: int, n: int, width: int, height: int) -> np.ndarray:

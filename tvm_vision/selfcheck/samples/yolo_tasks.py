@@ -43,7 +43,9 @@ def with_extras(rng: np.random.Generator, output: np.ndarray, count: int, low: f
 
 
 def nms_free_rows(rng: np.random.Generator, batch: int, rows: int, extras: int = 0) -> np.ndarray:
-    corner, size = rng.uniform(-9, 90, (batch, rows, 2)), rng.uniform(5, 80, (batch, rows, 2))
-    scores, labels = rng.random((batch, rows, 1)) ** 4, rng.integers(6, size=(batch, rows, 1))
+    corner = rng.uniform(-9, 90, (batch, rows, 2))
+    size = rng.uniform(5, 80, (batch, rows, 2))
+    scores = rng.random((batch, rows, 1)) ** 4
+    labels = rng.integers(6, size=(batch, rows, 1))
     columns = corner, corner + size, scores, labels, rng.normal(0, 1, (batch, rows, extras))
     return np.concatenate(columns, -1, dtype="float32")

@@ -10,7 +10,7 @@ from tvm_vision.detect.cascade.model import Node, Stage
 from .features import as_weighted
 from .matrix import SortedMatrix
 
-_LEAST_ERROR = 1e-6
+_MIN_ERROR = 1e-6
 """Errors count as at least this, so that votes are finite. A stump whose error is this close to 0.5 is useless."""
 
 
@@ -36,7 +36,9 @@ class Booster:
     """Adds stumps to a stage, and keeps its threshold where `hit_rate` of the positives pass."""
 
     def __init__(self, matrix: SortedMatrix, labels: np.ndarray, hit_rate: float) -> None:
-        self._matrix, self._labels, self._hit_rate = matrix, labels, hit_rate
+        self._matrix = matrix
+        self._labels = labels
+        self._hit_rate = hit_rate
         self._weights = np.where(labels, 0.5 / labels.sum(), 0.5 / (~labels).sum())
         self._totals = np.zeros(len(labels))
         self.record = StageRecord([])
@@ -49,8 +51,8 @@ class Booster:
         ordered = np.sort(values)
         below, above = ordered[max(rank - 1, 0)], ordered[rank]
         threshold = middle if (middle := (below + above) / 2) > below else above
-        error = max(self._weights[((values < threshold) == (polarity > 0)) != self._labels].sum(), _LEAST_ERROR)
-        if error > 0.5 - _LEAST_ERROR:
+        error = max(self._weights[((values < threshold) == (polarity > 0)) != self._labels].sum(), _MIN_ERROR)
+        if error > 0.5 - _MIN_ERROR:
             return None
         return Stump(feature, float(threshold), float(np.float32(polarity * math.log((1 - error) / error) / 2)))
 

@@ -1,4 +1,4 @@
-"""Every feature's value on every sample, sorted once for each stage and kept where the samples are."""
+"""The feature matrix: every feature's value on every sample, sorted once for each stage and kept on the device."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,9 @@ class SortedMatrix:
     def __init__(
         self, place: Place, patches: np.ndarray, labels: np.ndarray, features: np.ndarray, memory: int
     ) -> None:
-        self._place, self._features, self._labels = place, features, place.from_numpy(labels.astype("uint8"))
+        self._place = place
+        self._features = features
+        self._labels = place.from_numpy(labels.astype("uint8"))
         pixels = place.from_numpy(patches)
         self._integrals = [
             integral_image(pixels, squared=squared, dtype="int32", channels_last=False) for squared in (False, True)
@@ -36,12 +38,13 @@ class SortedMatrix:
         length = max(min(memory // 4 // _WORKING_BYTES, _CHUNK_VALUES) // len(patches), 1)
         self._starts = range(0, len(features), length)
         self._chunks = [place.from_numpy(features[start : start + length]) for start in self._starts]
-        room = max(memory // (length * len(patches)) - _WORKING_BYTES, 0) // np.dtype(self._rank_dtype).itemsize
-        self._kept = [self._ranks(chunk) for chunk in self._chunks[:room]]
+        kept_chunks = max(memory // (length * len(patches)) - _WORKING_BYTES, 0) // np.dtype(self._rank_dtype).itemsize
+        self._kept = [self._ranks(chunk) for chunk in self._chunks[:kept_chunks]]
 
     def best_split(self, weights: np.ndarray) -> Split:
         """The stump with the least weighted error, on the first feature that has it."""
-        place, on_device = self._place, self._place.from_numpy(weights)
+        place = self._place
+        on_device = self._place.from_numpy(weights)
         stumps = []
         for number, chunk in enumerate(self._chunks):
             ranks = self._kept[number] if number < len(self._kept) else self._ranks(chunk)

@@ -1,4 +1,4 @@
-"""Finding negatives that the stages so far let through."""
+"""Hard negative mining: finding negatives that the stages so far accept."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from tvm_vision.detect.cascade.detector import Cascade, scan_image
 from tvm_vision.runtime.place import Place
 
 _SCALE = 1.2
-_LEAST_IMAGES = 64
+_MIN_IMAGES = 64
 """Negatives come from at least this many images, even if fewer would give enough."""
 
 
@@ -26,14 +26,19 @@ def mine(
 ) -> np.ndarray:
     """Up to `wanted` of the detector's false alarms, spread as evenly over the images as they allow."""
     width, height = cascade.window
-    found, turns = np.empty((0, height, width), "uint8"), np.empty(0, int)
+    found = np.empty((0, height, width), "uint8")
+    rounds = np.empty(0, int)
     for seen, number in enumerate(rng.permutation(len(images)), 1):
-        # Images take turns to give one, so none can give more than the last turn that is still needed.
-        own = _false_alarms(place, cascade, images[number], turns[-1] + 1 if len(found) == wanted else wanted, rng)
-        found, turns = np.concatenate([found, own]), np.concatenate([turns, np.arange(len(own))])
-        first = np.argsort(turns, kind="stable")[:wanted]
-        found, turns = found[first], turns[first]
-        if len(found) == wanted and seen >= _LEAST_IMAGES:
+        # Images contribute round-robin, so none can give more windows than the last round that is still needed.
+        candidates = _false_alarms(
+            place, cascade, images[number], rounds[-1] + 1 if len(found) == wanted else wanted, rng
+        )
+        found = np.concatenate([found, candidates])
+        rounds = np.concatenate([rounds, np.arange(len(candidates))])
+        first = np.argsort(rounds, kind="stable")[:wanted]
+        found = found[first]
+        rounds = rounds[first]
+        if len(found) == wanted and seen >= _MIN_IMAGES:
             break
     return found
 

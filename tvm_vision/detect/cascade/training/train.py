@@ -43,12 +43,12 @@ def train_cascade(
         positives: uint8 [N, H, W]: patches of the object. W x H becomes the cascade's window.
         negatives: uint8 [M, H, W], or a list of larger images without the object, to be searched for false alarms.
         stages: The most stages. Training stops early when no negative passes, or a stage can reject none.
-        hit_rate: The share of its positives that each stage passes.
-        false_alarm_rate: A stage gets stumps until it passes at most this share of its negatives.
+        hit_rate: The fraction of its positives that each stage passes.
+        false_alarm_rate: A stage gets stumps until it passes at most this fraction of its negatives.
         max_stumps: A stage that has this many ends, whatever its false-alarm rate.
         negatives_per_stage: The most negatives that a stage trains on. None means all of the patches; from images,
             twice the positives and at least 1,000.
-        max_features: Stumps are chosen among a random sample of this many features, which is quicker. None means all.
+        max_features: Stumps are chosen among a random sample of this many features, which is faster. None means all.
         memory: The bytes that the sorted features may take. It changes only the speed.
         seed: The same data and seed give the same cascade, on CPU and GPU.
         checkpoint: A JSON file, written after each stump, that a later call resumes from. One that was made with other
@@ -74,7 +74,8 @@ def train_cascade(
         MAX_ELEMENTS if max_features is None else checks.integer("max_features", max_features, 1),
         checks.integer("seed", seed, most=math.inf),
     )
-    stages, memory = checks.integer("stages", stages, 1), checks.integer("memory", memory, 1, math.inf)
+    stages = checks.integer("stages", stages, 1)
+    memory = checks.integer("memory", memory, 1, math.inf)
     arrays = [positives, *negatives] if isinstance(negatives, list) else [positives, negatives]
     saved = None if checkpoint is None else Checkpoint(Path(checkpoint), attrs.asdict(settings), arrays)
     return Trainer(place, positives, negatives, settings, memory, saved, bool(progress)).train(stages)

@@ -16,7 +16,7 @@ from .features import feature_pool
 from .matrix import SortedMatrix
 from .negatives import draw, mine, passing
 
-_FLAT = "a standard deviation above 10, which the detector needs"
+_ENOUGH_CONTRAST = "a standard deviation above 10, which the detector needs"
 
 
 @attrs.frozen
@@ -99,19 +99,22 @@ class Trainer:
 
     def _samples(self) -> tuple[np.ndarray, np.ndarray]:
         """The positives and negatives that pass the stages so far. Each stage is seeded anew, so that it can resume."""
-        cascade, wanted = self._cascade(self._records), self.settings.negatives_per_stage
+        cascade = self._cascade(self._records)
+        wanted = self.settings.negatives_per_stage
         rng = np.random.default_rng([self.settings.seed, len(self._records) + 1])
         if not len(positives := passing(self.place, cascade, self.positives)):
-            raise ValueError(f"positives: expected a patch with {_FLAT}, got none")
+            raise ValueError(f"positives: expected a patch with {_ENOUGH_CONTRAST}, got none")
         if isinstance(self.negatives, list):
             negatives = mine(self.place, cascade, self.negatives, wanted, rng)
         else:
             negatives = draw(passing(self.place, cascade, self.negatives), wanted, rng)
         if not self._records:
             if not len(negatives):
-                raise ValueError(f"negatives: expected a window of the positives' size with {_FLAT}, got none")
-            if flat := len(self.positives) - len(positives):
-                self._say(f"Leaving out {flat:,} positives without {_FLAT}.")
+                raise ValueError(
+                    f"negatives: expected a window of the positives' size with {_ENOUGH_CONTRAST}, got none"
+                )
+            if low_contrast := len(self.positives) - len(positives):
+                self._say(f"Leaving out {low_contrast:,} positives without {_ENOUGH_CONTRAST}.")
         return positives, negatives
 
     def _save(self, begun: list[Stump]) -> None:
