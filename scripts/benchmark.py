@@ -1,4 +1,4 @@
-"""Times each operator's public call beside its peers, in one process, and checks every result."""
+"""Measures each operator's latency against other libraries in one process, and checks every result."""
 
 import argparse
 import json
@@ -11,14 +11,14 @@ from benchmarks import FRAMES, WORKLOADS
 from benchmarks.harness import load_cases, measure
 from benchmarks.report import table
 
-FORMAT = 2
+FORMAT = 3
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the workloads whose name has one of these in it")
     parser.add_argument(
-        "--peers", type=Path, action="append", default=[], metavar="FOLDER", help="further peers, and their inputs"
+        "--peers", type=Path, action="append", default=[], metavar="FOLDER", help="a package of more baselines"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     parser.add_argument("--cpu", action="store_true", help="time the CPU schedules instead")

@@ -1,4 +1,4 @@
-"""Times operators over grids of sizes beside PyTorch or torchvision, and names each point where they lose."""
+"""Times operators over grids of sizes against PyTorch or torchvision, and names each point where they are slower."""
 
 import argparse
 import statistics
@@ -22,19 +22,19 @@ def main() -> None:
         parser.error(f"unknown operator {min(unknown)!r}")
     if not (args.cpu or torch.cuda.is_available()):
         sys.exit("PyTorch sees no CUDA device: try --cpu")
-    device, wait = ("cpu", lambda: None) if args.cpu else ("cuda", torch.cuda.synchronize)
-    print("| Operator | Points | Least | Median | Where it loses |\n| --- | ---: | ---: | ---: | --- |")
+    device, synchronize = ("cpu", lambda: None) if args.cpu else ("cuda", torch.cuda.synchronize)
+    print("| Operator | Points | Minimum | Median | Where it is slower |\n| --- | ---: | ---: | ---: | --- |")
     for name in args.operators or SWEEPS:
-        print(row(name, SWEEPS[name](lambda array: torch.tensor(array, device=device)), wait), flush=True)
+        print(row(name, SWEEPS[name](lambda array: torch.tensor(array, device=device)), synchronize), flush=True)
 
 
-def row(operator: str, points: Iterable[Point], wait: Call) -> str:
+def row(operator: str, points: Iterable[Point], synchronize: Call) -> str:
     ratios = {}
     for point in points:
-        require(point.agree(point.ours(), point.peer()), f"{operator} {point.name}: the results differ")
-        ours, peer = (wall_time(call, wait, _SECONDS) for call in (point.ours, point.peer))
-        print(f"{operator} {point.name}: {ours:.0f} us against {peer:.0f}", file=sys.stderr)
-        ratios[point.name] = peer / ours
+        require(point.agree(point.ours(), point.baseline()), f"{operator} {point.name}: the results differ")
+        ours, baseline = (wall_time(call, synchronize, _SECONDS) for call in (point.ours, point.baseline))
+        print(f"{operator} {point.name}: {ours:.0f} us against {baseline:.0f}", file=sys.stderr)
+        ratios[point.name] = baseline / ours
     losses = "; ".join(f"{name} ({ratio:.2f}x)" for name, ratio in ratios.items() if ratio < 1)
     least = min(ratios.values())
     median = statistics.median(ratios.values())

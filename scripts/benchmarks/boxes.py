@@ -16,9 +16,9 @@ from .workload import Workload, on_gpu, on_host, seeded
 _IOU = 0.5
 _SIGMA = 0.5
 _SOFT_IOU = 0.3
-_LEAST_SCORE = 0.001
+_MIN_SCORE = 0.001
 _ROTATED = {"box_format": "cxcywhr"}
-_HAS_ROTATED_PEER = hasattr(torch.ops.torchvision, "box_iou_rotated")
+_HAS_ROTATED_IOU = hasattr(torch.ops.torchvision, "box_iou_rotated")
 """Older releases of torchvision have none."""
 
 
@@ -47,7 +47,7 @@ def _torch_rotated_iou(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def _torch_rotated_nms(boxes: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Greedy NMS is where this settles: keep each box that no kept box before it overlaps."""
+    """Greedy NMS as a fixed point: keep each box that no kept box before it overlaps."""
     order = values.argsort(descending=True)
     beats = (_torch_rotated_iou(boxes[order], boxes[order]) > _IOU).triu_(1)
     kept = torch.ones_like(order, dtype=torch.bool)
@@ -62,16 +62,18 @@ def _torch_soft_nms(method: str, boxes: torch.Tensor, values: torch.Tensor) -> t
     taken = {}
     weights = torch.exp(-iou * iou / _SIGMA) if method == "gaussian" else torch.where(iou > _SOFT_IOU, 1 - iou, 1)
     weights.fill_diagonal_(0)
-    while (score := float(left[best := int(left.argmax())])) > _LEAST_SCORE:
+    while (score := float(left[best := int(left.argmax())])) > _MIN_SCORE:
         taken[best] = score
         left *= weights[best]
     return list(taken.values()), list(taken)
 
 
 def _rotated_nms(n: int) -> Workload:
-    peers = {"torchvision's IoU": _torch_rotated_nms} if _HAS_ROTATED_PEER else {}
+    baselines = {"torchvision's IoU": _torch_rotated_nms} if _HAS_ROTATED_IOU else {}
     options = {"iou_threshold": _IOU, **_ROTATED}
-    return _row(f"rotated nms {n}", "nms", partial(_scored, rotated_boxes, n), options, peers=peers, waits=True)
+    return _row(
+        f"rotated nms {n}", "nms", partial(_scored, rotated_boxes, n), options, baselines=baselines, synchronizes=True
+    )
 
 
 def _soft_nms(n: int, method: str) -> Workload:
@@ -80,9 +82,9 @@ def _soft_nms(n: int, method: str) -> Workload:
         "soft_nms",
         partial(_scored, clustered_boxes, n),
         {"method": method},
-        peers={"torch": partial(_torch_soft_nms, method)},
-        adopt=lambda boxes, values, _: on_gpu(*on_host(boxes, values)),  # That case's peer runs on the host.
-        waits=True,
+        baselines={"torch": partial(_torch_soft_nms, method)},
+        adopt=lambda boxes, values, _: on_gpu(*on_host(boxes, values)),  # That case's C loop runs on the host.
+        synchronizes=True,
     )
 
 
@@ -92,14 +94,14 @@ WORKLOADS = [
         "box_iou",
         partial(_two_lists, clustered_boxes, 5000),
         {},
-        peers={"torchvision": torchvision.ops.box_iou},
+        baselines={"torchvision": torchvision.ops.box_iou},
     ),
     _row(
         "rotated box_iou 2000x2000",
         "box_iou",
         partial(_two_lists, rotated_boxes, 2000),
         _ROTATED,
-        peers={"torchvision": _torch_rotated_iou} if _HAS_ROTATED_PEER else {},
+        baselines={"torchvision": _torch_rotated_iou} if _HAS_ROTATED_IOU else {},
     ),
     *map(_rotated_nms, (2000, 20000)),
     *(_soft_nms(n, method) for n in (1000, 5000) for method in ("linear", "gaussian")),

@@ -58,8 +58,8 @@ def _haar_inputs(features: int = _FEATURES, samples: int = _SAMPLES, side: int =
 
 def _matrix(features: int, samples: int, side: int) -> Workload:
     name = f"haar matrix {features}x{samples}, {side}x{side}"
-    peers = {"torch": _torch_haar}
-    return Workload(name, partial(_haar_inputs, features, samples, side), tv.haar_features, _check_haar, peers)
+    baselines = {"torch": _torch_haar}
+    return Workload(name, partial(_haar_inputs, features, samples, side), tv.haar_features, _check_haar, baselines)
 
 
 def _round_inputs(features: int = _FEATURES) -> tuple[torch.Tensor, ...]:
@@ -90,17 +90,17 @@ def _check_round(stumps: Any, values: torch.Tensor, order: torch.Tensor, *sample
 
 def _late_round(features: int) -> Workload:
     name = f"stump round {features}x{_SAMPLES}, no signal"
-    peers = {"torch": _torch_round}
-    return Workload(name, partial(_late_round_inputs, features), tv.best_stumps, _check_round, peers)
+    baselines = {"torch": _torch_round}
+    return Workload(name, partial(_late_round_inputs, features), tv.best_stumps, _check_round, baselines)
 
 
 def photographs() -> np.ndarray:
-    """Grey 1080 x 1920: scikit-image's photographs side by side, each at its own resolution."""
+    """Gray 1080 x 1920: scikit-image's photographs side by side, each at its own resolution."""
     from skimage import color, data
 
     images = [getattr(data, name)() for name in ("astronaut", "coffee", "camera", "rocket", "chelsea", "astronaut")]
-    greys = [(255 * color.rgb2gray(p)).round().astype("uint8") if p.ndim == 3 else p for p in images]
-    strip = np.hstack([np.pad(grey, ((0, 60), (0, 0)), "reflect")[:360] for grey in greys])
+    grays = [(255 * color.rgb2gray(p)).round().astype("uint8") if p.ndim == 3 else p for p in images]
+    strip = np.hstack([np.pad(gray, ((0, 60), (0, 0)), "reflect")[:360] for gray in grays])
     return np.vstack([np.roll(strip, -1100 * row, 1)[:, :1920] for row in range(3)])
 
 
@@ -184,17 +184,19 @@ WORKLOADS = [
         _detection_inputs,
         tv.cascade_detect,
         _check_detection,
-        waits=True,
+        synchronizes=True,
     ),
-    Workload("cascade LBP frontalface 1080p", _lbp_inputs, tv.cascade_detect, _check_detection, waits=True),
-    Workload("cascade of 5 stages 1080p, crowded", _crowded_inputs, tv.cascade_detect, _check_detection, waits=True),
+    Workload("cascade LBP frontalface 1080p", _lbp_inputs, tv.cascade_detect, _check_detection, synchronizes=True),
+    Workload(
+        "cascade of 5 stages 1080p, crowded", _crowded_inputs, tv.cascade_detect, _check_detection, synchronizes=True
+    ),
     *map(_batch, (1, 8)),
     Workload(
         f"cascade training, {_ROUNDS} rounds of 162336x10000",
         _training_inputs,
         partial(tv.train_cascade, stages=1, false_alarm_rate=0, max_stumps=_ROUNDS, progress=False),
         _check_training,
-        waits=True,
+        synchronizes=True,
     ),
     *tenfold(lambda k: _integral(1, round(701 * k**0.5), round(1001 * k**0.5))),
     *tenfold(lambda k: _matrix(1500 * k, 9001, 19)),

@@ -1,4 +1,4 @@
-"""The CPU schedules beside NumPy, torchvision, onnxruntime and OpenCV 4. All are free to use every core."""
+"""The CPU schedules against NumPy, torchvision, onnxruntime and OpenCV 4. Each may use every core."""
 
 import os
 import re
@@ -31,14 +31,14 @@ import onnxruntime
 
 _HAAR_FACES = cv2.data.haarcascades + "haarcascade_frontalface_default.xml"
 _SECONDS = 4
-_TURN_SECONDS = 0.02
-_LEAST_TURNS = 5
+_ROUND_SECONDS = 0.02
+_MIN_ROUNDS = 5
 
 
 class Pair(NamedTuple):
     ours: Call
-    peer_name: str
-    peer: Call
+    baseline_name: str
+    baseline: Call
     agree: Callable[[Any, Any], bool] = np.array_equal
 
 
@@ -53,7 +53,7 @@ def _topk(k: int, rows: int, length: int) -> Pair:
 
 
 def _batched_nms(n: int, classes: int) -> Pair:
-    """No two scores are equal, since torchvision leaves their order open."""
+    """No two scores are equal, since torchvision does not define their order."""
     rng = seeded()
     arrays = clustered_boxes(rng, n), (rng.permutation(n) / n).astype("float32"), rng.integers(classes, size=n)
     inputs = *map(torch.from_numpy, arrays), 0.5
@@ -67,8 +67,10 @@ def _nms(n: int) -> Pair:
         nms (float[1, N, 4] boxes, float[1, 1, N] scores) => (int64[K, 3] kept)
         <int64 most = {{{n}}}, float iou = {{0.5}}> {{ kept = NonMaxSuppression(boxes, scores, most, iou) }}""")
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    peer = partial(session.run, None, {"boxes": boxes[None], "scores": values[None, None]})
-    return Pair(partial(tv.nms, boxes, values, 0.5), "onnxruntime", peer, lambda a, b: np.array_equal(a, b[0][:, 2]))
+    baseline = partial(session.run, None, {"boxes": boxes[None], "scores": values[None, None]})
+    return Pair(
+        partial(tv.nms, boxes, values, 0.5), "onnxruntime", baseline, lambda a, b: np.array_equal(a, b[0][:, 2])
+    )
 
 
 def _integral() -> Pair:
@@ -90,7 +92,7 @@ def _hog(*channels: int) -> Pair:
 
 
 def _portrait() -> np.ndarray:
-    """Grey, 512 wide and 600 high."""
+    """Gray, 512 wide and 600 high."""
     return cv2.resize(cv2.cvtColor(skimage.data.astronaut()[:, 12:449], cv2.COLOR_RGB2GRAY), (512, 600))
 
 
@@ -100,8 +102,8 @@ def _cascade(make_image: Callable[[], np.ndarray], path: str = _HAAR_FACES) -> P
     cascade = tv.Cascade.load(path)
     with tempfile.TemporaryDirectory() as folder:
         cascade.save(f"{folder}/cascade.xml")
-        peer = partial(cv2.CascadeClassifier(f"{folder}/cascade.xml").detectMultiScale2, image)
-    return Pair(partial(cascade.detect, image), "OpenCV", peer, _same_boxes)
+        baseline = partial(cv2.CascadeClassifier(f"{folder}/cascade.xml").detectMultiScale2, image)
+    return Pair(partial(cascade.detect, image), "OpenCV", baseline, _same_boxes)
 
 
 FRAMES = [
@@ -130,13 +132,13 @@ WORKLOADS: dict[str, Callable[[], Pair]] = {
 }
 
 
-def _in_turns(pair: Pair) -> list[float]:
-    """Our median and the peer's. Short turns share out the noise of other work on the machine."""
-    turns: list[list[float]] = []
+def _interleaved(pair: Pair) -> list[float]:
+    """Our median and the baseline's. They alternate in short rounds, which spreads the machine's noise over both."""
+    rounds: list[list[float]] = []
     end = time.perf_counter() + _SECONDS
-    while len(turns) < _LEAST_TURNS or time.perf_counter() < end:
-        turns.append([wall_time(call, lambda: None, _TURN_SECONDS) for call in (pair.ours, pair.peer)])
-    return np.median(turns, 0).tolist()
+    while len(rounds) < _MIN_ROUNDS or time.perf_counter() < end:
+        rounds.append([wall_time(call, lambda: None, _ROUND_SECONDS) for call in (pair.ours, pair.baseline)])
+    return np.median(rounds, 0).tolist()
 
 
 def measure(names: Sequence[str]) -> dict[str, Any]:
@@ -145,9 +147,9 @@ def measure(names: Sequence[str]) -> dict[str, Any]:
     for name in filter(names.__contains__, WORKLOADS):
         print(f"measuring {name}", file=sys.stderr, flush=True)
         pair = WORKLOADS[name]()
-        require(pair.agree(pair.ours(), pair.peer()), f"{name}: the results differ")
-        us, peer_us = _in_turns(pair)
-        rows.append({"name": name, **compared({"us": us}, {pair.peer_name: {"us": peer_us}})})
+        require(pair.agree(pair.ours(), pair.baseline()), f"{name}: the results differ")
+        us, baseline_us = _interleaved(pair)
+        rows.append({"name": name, **compared({"us": us}, {pair.baseline_name: {"us": baseline_us}})})
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
     libraries = {"NumPy": np, "PyTorch": torch, "onnxruntime": onnxruntime, "OpenCV": cv2}
     versions = ", ".join(f"{name} {library.__version__}" for name, library in libraries.items())

@@ -1,17 +1,18 @@
-"""Calls as programs make them: each has a new size and new data, and is timed once."""
+"""Calls as applications make them: each has a new size and new data, and is timed once."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
 import numpy as np
 
+from .timing import Call, latency
 from .workload import seeded
 
 _CALLS = 1000
 _WARM_UP_CALLS = 50
-_CALLS_IN_A_TURN = 100
+_CALLS_PER_ROUND = 100
 
 Inputs = tuple[Any, ...]
 
@@ -20,50 +21,49 @@ Inputs = tuple[Any, ...]
 class Frames:
     name: str
     sizes: tuple[int, int]
-    """The least and the greatest. Each call's size is drawn evenly from between them."""
+    """The minimum and the maximum. Each call's size is drawn uniformly between them."""
     make: Callable[[np.random.Generator, int], Inputs]
     """New inputs of a size."""
     ours: Callable[..., Any]
     check: Callable[..., None]
     """`check(result, *inputs)` raises if our result is wrong."""
-    peers: Mapping[str, Callable[..., Any]] = attrs.field(factory=dict)
+    baselines: Mapping[str, Callable[..., Any]] = attrs.field(factory=dict)
 
     def compile(self) -> "Frames":
         for size in self.sizes:
             self.ours(*self.make(seeded(), size))
         return self
 
-    def measure(self, wait: Callable[[], Any]) -> dict[str, Any]:
-        """The contestants take turns, which shares out the noise of other work on the machine."""
+    def measure(self, synchronize: Call) -> dict[str, Any]:
+        """The libraries alternate, which spreads the noise of other work on the machine over all of them."""
         rng = seeded()
-        calls = {"ours": self.ours, **self.peers}
+        calls = {"ours": self.ours, **self.baselines}
         sizes = rng.integers(*self.sizes, _WARM_UP_CALLS + _CALLS, endpoint=True).tolist()
         frames = [self.make(rng, size) for size in sizes]
         times: dict[str, list[float]] = {name: [] for name in calls}
-        for start in range(0, len(frames), _CALLS_IN_A_TURN):
+        for start in range(0, len(frames), _CALLS_PER_ROUND):
             for name, call in calls.items():
-                times[name] += _times(call, frames[start : start + _CALLS_IN_A_TURN], wait)
+                times[name] += _times(call, frames[start : start + _CALLS_PER_ROUND], synchronize)
         for inputs in frames:
             self.check(self.ours(*inputs), *inputs)
-        peers = {name: _summary(own[_WARM_UP_CALLS:]) for name, own in times.items()}
-        return compared(peers.pop("ours"), peers)
+        baselines = {name: _summary(samples[_WARM_UP_CALLS:]) for name, samples in times.items()}
+        return compared(baselines.pop("ours"), baselines)
 
 
-def compared(ours: dict[str, Any], peers: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """A row of the results, from each contestant's figures."""
-    fastest = min(peers, key=lambda name: peers[name]["us"], default=None)
-    return {**ours, "fastest_peer": fastest, "ratio": fastest and peers[fastest]["us"] / ours["us"], "peers": peers}
+def compared(ours: dict[str, Any], baselines: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """A row of the results, from our figures and each baseline's."""
+    fastest = min(baselines, key=lambda name: baselines[name]["us"], default=None)
+    return {
+        **ours,
+        "fastest_baseline": fastest,
+        "ratio": fastest and baselines[fastest]["us"] / ours["us"],
+        "baselines": baselines,
+    }
 
 
-def _times(call: Callable[..., Any], frames: Sequence[Inputs], wait: Callable[[], Any]) -> list[float]:
-    times = []
-    wait()
-    for inputs in frames:
-        start = time.perf_counter()
-        call(*inputs)
-        wait()
-        times.append((time.perf_counter() - start) * 1e6)
-    return times
+def _times(call: Callable[..., Any], frames: Sequence[Inputs], synchronize: Call) -> list[float]:
+    synchronize()
+    return [latency(partial(call, *inputs), synchronize) for inputs in frames]
 
 
 def _summary(times: Sequence[float]) -> dict[str, float]:

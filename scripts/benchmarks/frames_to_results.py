@@ -1,4 +1,4 @@
-"""What surrounds today's YOLO at 640 x 640: from 1080p frames to its input, and from its output to results."""
+"""YOLO pre- and post-processing at 640 x 640: from 1080p frames to the input, and from the output to results."""
 
 from collections.abc import Callable
 from functools import partial
@@ -168,19 +168,21 @@ def _torch_nms_free(output: Tensor) -> tuple[Tensor, ...]:
     return _to_image(rows[:, :4]), rows[:, 4], rows[:, 5].int()
 
 
-def _one_call(function: str, make: Callable[[], Any], peers: dict[str, Any], **options: Any) -> Workload:
+def _one_call(function: str, make: Callable[[], Any], baselines: dict[str, Any], **options: Any) -> Workload:
     def run(library: Any, *outputs: Any) -> Any:
         return getattr(library, function)(*outputs, _INPUT, image_wh=_IMAGE, **options)
 
     def check(found: Any, *outputs: Tensor) -> None:
         assert_same(on_host(*found), run(tv.reference, *on_host(*outputs)), 1e-5)
-        (peer,) = peers.values()
+        (baseline,) = baselines.values()
         count = int(found.count[0])
         require(count >= _OBJECTS - 5, f"only {count} of {_OBJECTS} objects were found")
-        if peer is not _torch_obb:
-            require(torch.allclose(peer(*outputs)[0], found.boxes[0, :count], atol=0.01), "the peer has other boxes")
+        if baseline is not _torch_obb:
+            require(
+                torch.allclose(baseline(*outputs)[0], found.boxes[0, :count], atol=0.01), "PyTorch gives other boxes"
+            )
 
-    return Workload(f"{function}, output to 1080p", make, partial(run, tv), check, peers)
+    return Workload(f"{function}, output to 1080p", make, partial(run, tv), check, baselines)
 
 
 WORKLOADS = [

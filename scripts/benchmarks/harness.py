@@ -15,11 +15,21 @@ from .frames import Frames, compared
 from .timing import Call, graph_time, kernel_times, limits, peak_bytes, wall_time
 from .workload import Workload, tensors_in
 
+_LIBRARIES = {
+    "hog seed": "OpenCV CUDA HOG",
+    "region seed": "OpenCV DNN",
+    "parser seed": "CUDA YOLO parser",
+    "seed, no final sort": "CUDA YOLO parser, unsorted",
+    "viola-jones seed": "Numba Viola-Jones",
+}
+"""The libraries behind those labels of external cases that do not name one."""
+
 
 def load_cases(*folders: Path) -> dict[str, Any]:
-    """Each folder's `cases.CASES`. A case has a `name`, `make()` for its inputs, and a dict of `peers` that take them.
+    """Each folder's `cases.CASES`: further baselines, which need libraries that we do not ship.
 
-    Of two cases with one name, the later stands.
+    A case has a `name`, a `make()` for its inputs, and a dict `peers` of the calls that take them, by label. If two
+    cases have one name, the later one is used.
     """
     cases: dict[str, Any] = {}
     for folder in map(Path.resolve, folders):
@@ -33,36 +43,40 @@ class Row:
 
     def __init__(self, workload: Workload, case: Any) -> None:
         self.workload = workload
-        peer_inputs = (case or workload).make()
-        self.inputs = workload.adopt(*peer_inputs) if case else peer_inputs
-        peers = (case or workload).peers.items()
-        self.peers = {name: partial(peer, *peer_inputs) for name, peer in peers if name != "ours"}
+        baseline_inputs = (case or workload).make()
+        self.inputs = workload.adopt(*baseline_inputs) if case else baseline_inputs
+        calls = case.peers if case else workload.baselines
+        self.baselines = {
+            _LIBRARIES.get(label, label): partial(call, *baseline_inputs)
+            for label, call in calls.items()
+            if label != "ours"
+        }
         self.ours: Call = partial(workload.ours, *self.inputs)
         self.ours()
 
     def measure(self, launch: float, bandwidth: float) -> dict[str, Any]:
-        peers = {}
-        for name, call in self.peers.items():
-            if self.workload.does_the_job(call()):
-                peers[name] = {"us": wall_time(call), "peak_bytes": peak_bytes(call)}
-        fastest = min(peers, key=lambda name: peers[name]["us"], default=None)
+        baselines = {}
+        for name, call in self.baselines.items():
+            if self.workload.is_comparable(call()):
+                baselines[name] = {"us": wall_time(call), "peak_bytes": peak_bytes(call)}
+        fastest = min(baselines, key=lambda name: baselines[name]["us"], default=None)
         if fastest:
-            self.ours = partial(self.ours, **self.workload.like(self.peers[fastest]()))
+            self.ours = partial(self.ours, **self.workload.like(self.baselines[fastest]()))
         result = self.ours()
         self.workload.check(result, *self.inputs)
         moved = sum(tensor.nbytes for tensor in tensors_in([self.inputs, result]))
         ours = {
             "tenth": self.workload.tenth,
             "us": wall_time(self.ours),
-            "graph_us": None if self.workload.waits else graph_time(self.ours),
+            "graph_us": None if self.workload.synchronizes else graph_time(self.ours),
             "peak_bytes": peak_bytes(self.ours),
-            "floor_us": max(launch, moved / bandwidth),
+            "lower_bound_us": max(launch, moved / bandwidth),
         }
-        return compared(ours, peers)
+        return compared(ours, baselines)
 
 
 def measure(frames: Sequence[Frames], workloads: Sequence[Workload], cases: Mapping[str, Any]) -> dict[str, Any]:
-    # Threads let the compilers run side by side.
+    # Threads let the modules compile in parallel.
     with ThreadPoolExecutor() as pool:
         compiled = [pool.submit(row.compile) for row in frames]
         pending = [pool.submit(Row, workload, cases.get(workload.case)) for workload in workloads]

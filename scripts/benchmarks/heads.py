@@ -1,4 +1,4 @@
-"""What follows the layers of Faster R-CNN with a feature pyramid, and of RetinaNet, for 800 x 1216 images."""
+"""The post-processing of Faster R-CNN with a feature pyramid, and of RetinaNet, for 800 x 1216 images."""
 
 from functools import cache, partial
 from typing import Any

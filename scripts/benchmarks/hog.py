@@ -1,7 +1,7 @@
 """The people detector's geometry on a 1080p image, with random weights.
 
 At one scale the result is every window's score. Over the pyramid it is the few hundred best windows, which takes all
-the scores too, and then a wait for their number. The peer stops at the scores, and leaves them on the GPU.
+the scores too, and synchronizes for their number. OpenCV's CUDA HOG stops at the scores, and leaves them on the GPU.
 """
 
 from functools import partial
@@ -25,12 +25,12 @@ _CHANNELS = {"gray": (), "BGRA": (4,)}
 _CHECKED_LEVELS = (9, 26, 43)
 
 
-def _inputs(colour: str, width: int = _WIDTH, height: int = _HEIGHT) -> tuple[torch.Tensor, ...]:
-    return on_gpu(random_image(seeded(), width, height, *_CHANNELS[colour]), linear_svm(seeded()))
+def _inputs(color: str, width: int = _WIDTH, height: int = _HEIGHT) -> tuple[torch.Tensor, ...]:
+    return on_gpu(random_image(seeded(), width, height, *_CHANNELS[color]), linear_svm(seeded()))
 
 
 def _adopt(image: torch.Tensor, weights: torch.Tensor, bias: float, _: Any) -> tuple[torch.Tensor, ...]:
-    """The peer's weights are in rows order."""
+    """OpenCV's CUDA HOG has its weights in "rows" order."""
     return image, torch.cat([weights.transpose(0, 1).flatten(), weights.new_tensor([bias])])
 
 
@@ -84,25 +84,25 @@ def _one_scale(width: int, height: int) -> Workload:
     return Workload(name, partial(_inputs, "gray", width, height), tv.hog_scores, _check_scores)
 
 
-def _pyramid(colour: str, group_threshold: int) -> Workload:
-    case = f"hog 1080p {colour}, 44 levels"
+def _pyramid(color: str, group_threshold: int) -> Workload:
+    case = f"hog 1080p {color}, 44 levels"
     return Workload(
         case + ", grouped" * bool(group_threshold),
-        lambda: _with_threshold(*_inputs(colour)),
+        lambda: _with_threshold(*_inputs(color)),
         partial(_detect, group_threshold=group_threshold),
         partial(_check_detections, group_threshold=group_threshold),
         case=case,
-        waits=True,
+        synchronizes=True,
         adopt=lambda *inputs: _with_threshold(*_adopt(*inputs)),
     )
 
 
 WORKLOADS = [
     *(
-        Workload(f"hog 1080p {colour}, one scale", partial(_inputs, colour), tv.hog_scores, _check_scores, adopt=_adopt)
-        for colour in _CHANNELS
+        Workload(f"hog 1080p {color}, one scale", partial(_inputs, color), tv.hog_scores, _check_scores, adopt=_adopt)
+        for color in _CHANNELS
     ),
-    *(_pyramid(colour, group_threshold) for group_threshold in (0, 2) for colour in _CHANNELS),
+    *(_pyramid(color, group_threshold) for group_threshold in (0, 2) for color in _CHANNELS),
     Workload(
         "hog 1080p gray, 44 levels, fixed shape", lambda: _with_threshold(*_inputs("gray")), _detect_batch, _check_batch
     ),

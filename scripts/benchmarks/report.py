@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 from xml.sax.saxutils import escape
 
-_FRAMES = "Every call different", "Peer", "Its us", "Ours, us", "Ratio", "Its 99th", "Our 99th"
-_ONE_SIZE = "One size", "Fastest peer", "Its us", "Ours, us", "Ratio"
-_GPU_COLUMNS = "In a graph, us", "Kernels, us", "Floor, us", "Peak MB"
-_GROWTH = "Workload", "Ten times", "Ours, us", "Ratio", "Peak MB", "Time grows", "Memory grows"
+_FRAMES = "New size every call", "Baseline", "Its us", "Our us", "Speedup", "Its p99", "Our p99"
+_ONE_SIZE = "Fixed size", "Fastest baseline", "Its us", "Our us", "Speedup"
+_GPU_COLUMNS = "CUDA graph", "Kernels", "Lower bound", "Peak MB"
+_GROWTH = "Workload", "Ten times", "Our us", "Speedup", "Peak MB", "Time grows", "Memory grows"
 
 Row = dict[str, Any]
 
@@ -16,7 +16,7 @@ Row = dict[str, Any]
 def table(results: dict[str, Any]) -> str:
     if "card" in results:
         machine = (
-            f"{results['card']}, PyTorch {results['torch']}. The least launch takes {results['launch_us']:.1f} us, "
+            f"{results['card']}, PyTorch {results['torch']}. An empty launch takes {results['launch_us']:.1f} us, "
             f"and a copy moves {results['bytes_per_us'] / 1e6:.2f} TB/s."
         )
         sized = gpu_tables(results["rows"])
@@ -36,7 +36,7 @@ def gpu_tables(rows: list[Row]) -> str:
 
 
 def chart(results: dict[str, Any]) -> str:
-    """SVG: a bar for each ratio, on a logarithmic scale that starts at the fastest peer."""
+    """SVG: a bar for each speedup, on a logarithmic scale that starts at the fastest baseline."""
     rows = [row for row in results["frames"] + _split(results["rows"])[0] if row.get("ratio")]
     left = 330
     decade = 190
@@ -84,14 +84,20 @@ def _cells(row: Row) -> list[str]:
     if "error" in row:
         return [row["name"], f"failed: {row['error'].splitlines()[0]}"]
     us = row["us"]
-    peer = row["fastest_peer"]
-    cells = [row["name"], peer or "none", _number(peer and row["peers"][peer]["us"]), _number(us), _times(row["ratio"])]
+    baseline = row["fastest_baseline"]
+    cells = [
+        row["name"],
+        baseline or "none",
+        _number(baseline and row["baselines"][baseline]["us"]),
+        _number(us),
+        _times(row["ratio"]),
+    ]
     if "p99_us" in row:
-        return [*cells, _number(peer and row["peers"][peer]["p99_us"]), _number(row["p99_us"])]
-    if "floor_us" not in row:
+        return [*cells, _number(baseline and row["baselines"][baseline]["p99_us"]), _number(row["p99_us"])]
+    if "lower_bound_us" not in row:
         return cells
     busy = sum(kernel["us"] for kernel in row["kernels"].values())
-    return [*cells, *map(_number, (row["graph_us"], busy, row["floor_us"], row["peak_bytes"] / 1e6))]
+    return [*cells, *map(_number, (row["graph_us"], busy, row["lower_bound_us"], row["peak_bytes"] / 1e6))]
 
 
 def _number(value: float | None) -> str:

@@ -47,9 +47,9 @@ def _same_width(result: Any) -> dict[str, Any]:
 
 def _argsort(kind: str, rows: int, length: int, make: Callable[[int, int], torch.Tensor], note: str = "") -> Workload:
     ours = partial(tv.argsort, descending=kind == "f32")
-    peers = {"torch.sort": _torch_sort}
+    baselines = {"torch.sort": _torch_sort}
     name = f"argsort {kind} {rows}x{length}{note}"
-    return Workload(name, lambda: (make(rows, length),), ours, _check, peers, like=_same_width)
+    return Workload(name, lambda: (make(rows, length),), ours, _check, baselines, like=_same_width)
 
 
 def _check_both(result: Any, x: torch.Tensor) -> None:
@@ -60,9 +60,15 @@ def _check_both(result: Any, x: torch.Tensor) -> None:
 def _sort(rows: int, length: int) -> Workload:
     name = f"f32 {rows}x{length}"
     ours = partial(tv.sort, descending=True)
-    peers = {"torch.sort": _torch_sort}
+    baselines = {"torch.sort": _torch_sort}
     return Workload(
-        f"sort {name}", lambda: (_scores(rows, length),), ours, _check_both, peers, f"argsort {name}", like=_same_width
+        f"sort {name}",
+        lambda: (_scores(rows, length),),
+        ours,
+        _check_both,
+        baselines,
+        f"argsort {name}",
+        like=_same_width,
     )
 
 
@@ -75,7 +81,7 @@ def _topk(k: int, rows: int, length: int, make: Callable[[int, int], torch.Tenso
         {"torch.topk": partial(torch.topk, k=k)},
         adopt=lambda x, *_: (x,),
         like=_same_width,
-        does_the_job=lambda result: bool((result[0].diff() <= 0).all()),
+        is_comparable=lambda result: bool((result[0].diff() <= 0).all()),
     )
 
 

@@ -39,14 +39,14 @@ def check_kept(kept: torch.Tensor, boxes: torch.Tensor, values: torch.Tensor, *r
     *labels, threshold = rest
     order = values.argsort(stable=True, descending=True)
     rank = order.argsort()
-    is_beaten = torch.zeros_like(values, dtype=torch.bool)
+    is_suppressed = torch.zeros_like(values, dtype=torch.bool)
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
     for some in kept[:, None].split(512):
         sides = torch.minimum(boxes[some, 2:], boxes[:, 2:]) - torch.maximum(boxes[some, :2], boxes[:, :2])
         common = sides.clamp_(min=0).prod(-1)
-        beats = (common / (areas[some] + areas - common) > threshold) & (rank[some] < rank)
-        is_beaten |= (beats & (labels[0][some] == labels[0]) if labels else beats).any(0)
-    require(torch.equal(kept, order[~is_beaten[order]]), "this is not the greedy result")
+        suppresses = (common / (areas[some] + areas - common) > threshold) & (rank[some] < rank)
+        is_suppressed |= (suppresses & (labels[0][some] == labels[0]) if labels else suppresses).any(0)
+    require(torch.equal(kept, order[~is_suppressed[order]]), "this is not the greedy result")
 
 
 def as_columns(rng: np.random.Generator, n: int, device: str = "cuda") -> Inputs:
@@ -71,13 +71,15 @@ def _check_cupy(*values: Any) -> None:
 
 def _frames(name: str, sizes: tuple[int, int], make: Callable[[np.random.Generator, int], Inputs]) -> Frames:
     operator = name.split()[0]
-    peers = {"torchvision": getattr(torchvision.ops, operator)}
-    return Frames(name.format(*sizes), sizes, make, getattr(tv, operator), check_kept, peers)
+    baselines = {"torchvision": getattr(torchvision.ops, operator)}
+    return Frames(name.format(*sizes), sizes, make, getattr(tv, operator), check_kept, baselines)
 
 
 def _nms(n: int, make: Callable[[int], tuple[np.ndarray, np.ndarray]] = _clusters, note: str = "") -> Workload:
-    peers = {"torchvision": torchvision.ops.nms}
-    return Workload(f"nms {n}{note}", lambda: (*on_gpu(*make(n)), _IOU), tv.nms, check_kept, peers, waits=True)
+    baselines = {"torchvision": torchvision.ops.nms}
+    return Workload(
+        f"nms {n}{note}", lambda: (*on_gpu(*make(n)), _IOU), tv.nms, check_kept, baselines, synchronizes=True
+    )
 
 
 def _dense(batch: int, n: int, classes: int, candidates: int) -> Inputs:
@@ -138,7 +140,7 @@ WORKLOADS = [
         tv.batched_nms,
         check_kept,
         {"torchvision": torchvision.ops.batched_nms},
-        waits=True,
+        synchronizes=True,
     ),
     *(
         _multiclass(f"{batch}x8400x80, score {score}, IoU 0.7", batch, 8400, 80, candidates)

@@ -1,4 +1,4 @@
-"""Grids of sizes and options, each beside PyTorch or torchvision, to find the corners where an operator loses."""
+"""Grids of sizes and options, each against PyTorch or torchvision, to find the cases where an operator is slower."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -19,18 +19,18 @@ from .workload import seeded
 Move = Callable[[Any], torch.Tensor]
 """Takes an array to the device."""
 
-_MOST_ITEMS = 1 << 23
+_MAX_ITEMS = 1 << 23
 _TABLES = [
     (rows, length)
     for rows, length in itertools.product((1, 16, 256, 16384), (16, 300, 3000, 30_000, 300_000, 3_000_000))
-    if rows * length <= _MOST_ITEMS
+    if rows * length <= _MAX_ITEMS
 ]
 
 
 class Point(NamedTuple):
     name: str
     ours: Call
-    peer: Call
+    baseline: Call
     agree: Callable[[Any, Any], bool] = torch.equal
 
 
@@ -94,8 +94,8 @@ def paste_masks(move: Move) -> Iterator[Point]:
         masks = move(scores(seeded(), n, 28, 28))
         boxes = move(proposals(seeded(), n, side, side))
         ours = partial(tv.paste_masks, masks, boxes, (side, side))
-        peer = partial(paste_masks_in_image, masks[:, None], boxes, (side, side))
-        yield Point(f"{n} into {side}x{side}", ours, peer, lambda ours, theirs: _close(ours, theirs[:, 0]))
+        baseline = partial(paste_masks_in_image, masks[:, None], boxes, (side, side))
+        yield Point(f"{n} into {side}x{side}", ours, baseline, lambda ours, theirs: _close(ours, theirs[:, 0]))
 
 
 def integral_image(move: Move) -> Iterator[Point]:

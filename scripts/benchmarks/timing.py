@@ -1,9 +1,9 @@
-"""Times, in microseconds, and memory of a call."""
+"""Measuring a call's latency, in microseconds, and its peak memory."""
 
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,21 +13,32 @@ from torch.profiler import ProfilerActivity, profile
 Call = Callable[[], Any]
 
 
-def wall_time(call: Call, wait: Call = torch.cuda.synchronize, seconds: float = 0.12) -> float:
-    """The median time of a warm call and the wait after it."""
-    for duration, least in ((seconds / 4, 1), (seconds, 3)):
+def latency(call: Call, synchronize: Call) -> float:
+    """The time of one call and of the synchronization after it."""
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return (time.perf_counter() - start) * 1e6
+
+
+def wall_time(call: Call, synchronize: Call = torch.cuda.synchronize, seconds: float = 0.12) -> float:
+    """The median latency of at least three calls over about `seconds`, after a warm-up of a quarter of that."""
+    for duration, min_calls in ((seconds / 4, 1), (seconds, 3)):
         times: list[float] = []
         end = time.perf_counter() + duration
-        while len(times) < least or time.perf_counter() < end:
-            start = time.perf_counter()
-            call()
-            wait()
-            times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6
+        while len(times) < min_calls or time.perf_counter() < end:
+            times.append(latency(call, synchronize))
+    return statistics.median(times)
+
+
+def interleaved_medians(calls: Mapping[str, Call], synchronize: Call, repeats: int) -> dict[str, float]:
+    """Each call's median latency after one warm-up. They alternate, so that a drift in speed affects all alike."""
+    rounds = [{name: latency(call, synchronize) for name, call in calls.items()} for _ in range(repeats + 1)]
+    return {name: statistics.median(times[name] for times in rounds[1:]) for name in calls}
 
 
 def graph_time(call: Call) -> float:
-    """The time of a replay of the call's CUDA graph and the wait after it."""
+    """The latency of replaying a CUDA graph of the call."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
@@ -54,7 +65,7 @@ def kernel_times(call: Call, calls: int) -> dict[str, dict[str, float]]:
 
 
 def limits() -> tuple[float, float]:
-    """The time of the least possible launch, and the bytes that a large copy moves in a microsecond."""
+    """The latency of an empty launch, and the bytes that a large copy moves in a microsecond."""
     source, target = (torch.rand(1 << 28, device="cuda") for _ in range(2))
     launch = wall_time(source[:1].zero_)
     return launch, 2 * source.nbytes / (wall_time(partial(target.copy_, source)) - launch)

@@ -17,18 +17,18 @@ class Workload:
     """The public call, given the inputs."""
     check: Callable[..., None]
     """`check(result, *inputs)` raises if our result is wrong."""
-    peers: Mapping[str, Callable[..., Any]] = attrs.field(factory=dict)
-    """Calls that do the same job, given the inputs."""
+    baselines: Mapping[str, Callable[..., Any]] = attrs.field(factory=dict)
+    """Other libraries' calls that do the same work, by the library's name."""
     case: str = attrs.Factory(lambda self: self.name, takes_self=True)
-    """The case of a folder of peers that, if it is there, supplies the inputs and the peers instead."""
+    """The external case that, if it is loaded, supplies the inputs and the baselines instead."""
     adopt: Callable[..., tuple[Any, ...]] = lambda *inputs: inputs
     """Our inputs, from those of that case."""
     like: Callable[[Any], dict[str, Any]] = lambda result: {}
-    """Options of `ours` that make it do what the fastest peer did, given that peer's result."""
-    does_the_job: Callable[[Any], bool] = lambda result: True
-    """Whether a peer counts, given its result. An unsorted top-k does not."""
-    waits: bool = False
-    """Whether `ours` waits for the GPU, so that no CUDA graph can hold it."""
+    """Options of `ours` that make it do what the fastest baseline did, given that baseline's result."""
+    is_comparable: Callable[[Any], bool] = lambda result: True
+    """Whether a baseline counts, given its result. An unsorted top-k does not."""
+    synchronizes: bool = False
+    """Whether `ours` synchronizes, so that it cannot be captured in a CUDA graph."""
     tenth: str | None = None
     """The name of the workload that this one is ten times the size of."""
 

@@ -43,7 +43,7 @@ def _region(side: int, count: int, activation: str, layout: str = "NHWC") -> Wor
             x.transpose(0, 2, 3, 1) if layout == "NHWC" else x, seeded().uniform(1, 9, (count, 2)).astype("f")
         )
 
-    def peer(x: torch.Tensor, anchors: torch.Tensor) -> torch.Tensor:
+    def baseline(x: torch.Tensor, anchors: torch.Tensor) -> torch.Tensor:
         *box, scores = _torch_decode(x.permute(channels_last), anchors, activation)
         return torch.cat([*box, scores * (scores > _CUT)], -1)
 
@@ -59,7 +59,7 @@ def _region(side: int, count: int, activation: str, layout: str = "NHWC") -> Wor
         make,
         partial(tv.region, class_threshold=_CUT, **options),
         check,
-        {"torch": peer},
+        {"torch": baseline},
         adopt=lambda x, anchors, scale, _: (x, anchors * side / scale),
     )
 
@@ -83,25 +83,25 @@ def _raw_heads(activated: torch.Tensor, score: float) -> tuple[Any, ...]:
 def _torch_yolo(heads: list[torch.Tensor], score: float) -> list[torch.Tensor]:
     anchors = [head.new_tensor(sizes * head.shape[2] / _SIDE) for head, sizes in zip(heads, _ANCHORS, strict=True)]
     decoded = [_torch_decode(head.permute(0, 2, 3, 1), a, "sigmoid") for head, a in zip(heads, anchors, strict=True)]
-    centre, size, _, scores = (
+    center, size, _, scores = (
         torch.cat([part.flatten(1, 3) for part in parts], 1) for parts in zip(*decoded, strict=True)
     )
     kept = []
-    for boxes, table in zip(torch.cat([centre - size / 2, centre + size / 2], -1), scores, strict=True):
+    for boxes, table in zip(torch.cat([center - size / 2, center + size / 2], -1), scores, strict=True):
         box, label = torch.where(table > score)
         kept.append(boxes[box[torchvision.ops.batched_nms(boxes[box], table[box, label], label, 0.45)]])
     return kept
 
 
-def _yolo(batch: int, score: float, most: int) -> Workload:
-    """The peers return every detection, so `most` has to leave room for them all."""
+def _yolo(batch: int, score: float, max_output: int) -> Workload:
+    """The baselines return every detection, so `max_output` has to be large enough for them all."""
 
     def run(library: Any, heads: list[Any], score: float) -> Any:
-        return library.yolo_detect(heads, _ANCHORS, (_SIDE, _SIDE), score_threshold=score, max_output=most)
+        return library.yolo_detect(heads, _ANCHORS, (_SIDE, _SIDE), score_threshold=score, max_output=max_output)
 
     def check(found: Any, heads: list[torch.Tensor], score: float) -> None:
         found, expected = tv.Detections(*on_host(*found)), run(tv.reference, list(on_host(*heads)), score)
-        require(0 < found.count.max() < most, f"{found.count.max()} detections do not suit {most} rows")
+        require(0 < found.count.max() < max_output, f"{found.count.max()} detections do not suit {max_output} rows")
         for b in range(batch):
             ours, theirs = ({*zip(d.indices[b], d.classes[b], strict=True)} for d in (found, expected))
             # A score or an IoU within rounding of its threshold may fall either way.
@@ -109,8 +109,8 @@ def _yolo(batch: int, score: float, most: int) -> Workload:
         require((np.diff(found.scores) <= 0).all(), "the scores are out of order")
 
     name = f"yolov3 score {score}, batch {batch}"
-    peers = {"torch+torchvision": _torch_yolo}
-    return Workload(name, partial(_heads, batch, score), partial(run, tv), check, peers, adopt=_raw_heads)
+    baselines = {"torch+torchvision": _torch_yolo}
+    return Workload(name, partial(_heads, batch, score), partial(run, tv), check, baselines, adopt=_raw_heads)
 
 
 def _new_image(rng: np.random.Generator, width: int) -> Inputs:
@@ -152,7 +152,7 @@ WORKLOADS = [
     _region(76, 3, "sigmoid"),
     _region(76, 3, "sigmoid", "NCHW"),
     _region(13, 5, "softmax"),
-    *(_yolo(batch, score, most) for score, most in ((0.25, 300), (0.001, 16384)) for batch in (1, 8)),
+    *(_yolo(batch, score, max_output) for score, max_output in ((0.25, 300), (0.001, 16384)) for batch in (1, 8)),
     *tenfold(lambda k: _region(round(19 * k**0.5), 3, "sigmoid")),
     *tenfold(lambda k: _yolo(3 * k, 0.05, 2000)),
 ]
