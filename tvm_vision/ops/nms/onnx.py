@@ -12,8 +12,8 @@ from tvm import te, tirx
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
 from tvm_vision.language.expr import Expr, cast, clamp, product, select
+from tvm_vision.language.search import partition_point
 from tvm_vision.language.tabulate import Tabulate
-from tvm_vision.language.teams import bisect
 
 from ..boxes.boxes import Overlap, corners
 from ..sort.keys import passes
@@ -69,9 +69,9 @@ def onnx_nms_rows(inputs: Inputs, schedule: Schedule) -> Results:
     inputs.require(count <= product(batch, classes, limit), "count: expected no more than are kept, got {}", count)
 
     def fields(let: Let, row: Expr) -> dict[str, Expr]:
-        b = let(bisect(1, batch, lambda b: image_starts[b] > row) - 1)
+        b = let(partition_point(1, batch, lambda b: image_starts[b] <= row) - 1)
         in_image = let(row - image_starts[b])
-        c = let(bisect(1, classes, lambda c: class_starts[b, c] > in_image) - 1)
+        c = let(partition_point(1, classes, lambda c: class_starts[b, c] <= in_image) - 1)
         rank = let(clamp(in_image - class_starts[b, c], 0, limit - 1))
         box = tirx.if_then_else(classes == 1, list_kept[b, rank], cast(class_kept[b, c, rank], "int64"))
         return {"selected_indices": (cast(b, "int64"), cast(c, "int64"), box)}
@@ -90,7 +90,7 @@ def _row_starts(schedule: Schedule, batch: Expr, classes: Expr, count: Callable[
     """Exclusive prefix sums of the counts: of the classes within each image, and then of the images."""
     with ir.Program("class_starts") as program:
         class_starts = program.array("class_starts", (batch, classes + 1), "int32")
-        for b in schedule.each(batch, are_quick=batch * classes < _QUICK_STEPS):
+        for b in schedule.each(batch, is_small=batch * classes < _QUICK_STEPS):
             start = ir.variable(0)
             for c in ir.loop(classes):
                 class_starts[b, c] = start.value
