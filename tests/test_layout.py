@@ -21,6 +21,7 @@ LAYERS = [
     {"schedules"},
     {"compiler"},
     {"api"},
+    {"onnx"},
     {"pytorch", "relax", "relay"},
     {"detect", "tuning"},
     {"public"},

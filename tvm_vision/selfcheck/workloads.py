@@ -15,7 +15,7 @@ from tvm_vision.runtime.signature import check_size
 
 from . import samples
 from .run import problem
-from .samples import SAMPLES, Sample, cascades, clustered_boxes, heads, rois, scores, yolo_tasks
+from .samples import SAMPLES, Sample, cascades, clustered_boxes, detr, heads, rois, scores, yolo_tasks
 
 Generator = np.random.Generator
 Maker = Callable[[Generator], Sample]
@@ -215,6 +215,17 @@ def _yolov8_output(rng: Generator, batch: int, rows: int, classes: int) -> np.nd
 @_form("letterbox {}p to {}x{}, batch {}", (1080, 640, 640, 1), (1080, 640, 640, 8))
 def _letterbox(rng: Generator, rows: int, height: int, width: int, batch: int) -> Sample:
     return Sample((np.stack([_frame(rng, rows, "BGR")] * batch), (width, height)))
+
+
+@_form("letterbox {}p to {}x{}, antialiased", (1080, 750, 1333))
+def _antialiased_letterbox(rng: Generator, rows: int, height: int, width: int) -> Sample:
+    options = {"letterbox": "stretch", "mean": 0.45, "std": 0.225, "antialias": True}
+    return Sample((_frame(rng, rows, "BGR"), (width, height)), options, 1e-5)
+
+
+@_form("detr_detect {}x{}x{}", (1, 300, 80))
+def _detr_detect(rng: Generator, batch: int, queries: int, classes: int) -> Sample:
+    return Sample((*detr.detr_outputs(rng, batch, queries, classes), (1920, 1080)), {}, 1e-5)
 
 
 @_form("prototype_masks {} to {}x{}", (100, 640, 640))

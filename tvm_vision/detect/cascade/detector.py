@@ -19,7 +19,6 @@ from tvm_vision.api.untraced import untraced
 from tvm_vision.detect.grouping import all_groups
 from tvm_vision.runtime.place import Place
 from tvm_vision.runtime.places import place_of
-from tvm_vision.writing import replace_file
 
 from . import model, xml_file
 from .model import Size, Stage
@@ -81,9 +80,10 @@ class Cascade:
         """Writes an XML file that OpenCV 4 can load.
 
         Args:
-            path: The file to make or replace. A failed write leaves the old one as it was.
+            path: The file to make. An existing cascade is replaced, and any other file raises `FileExistsError`. A
+                failed write leaves the old file as it was.
         """
-        replace_file(Path(path), xml_file.to_xml(self.window, self.stages))
+        xml_file.write(Path(path), self.window, self.stages)
 
     def pack(self, like: Array = None) -> PackedCascade:
         """The cascade as `cascade_detect_batch` takes it.
