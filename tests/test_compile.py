@@ -113,8 +113,8 @@ def test_a_manifest_saved_another_way_loads_as_usual(folder):
 
 def test_a_later_format_is_named(folder):
     path = folder / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
-    with pytest.raises(ManifestError, match="it has format 3, and this release reads formats 1 to 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 4}))
+    with pytest.raises(ManifestError, match="it has format 4, and this release reads formats 1 to 3"):
         tv.load(folder)
 
 

@@ -1,6 +1,7 @@
 """One folder for several kinds of device, and machines whose GPU or driver is too old or too new."""
 
 import ctypes
+import functools
 import shutil
 from types import SimpleNamespace
 
@@ -13,11 +14,11 @@ from tests import c
 from tvm_vision.cli import main
 from tvm_vision.compiler import nvrtc
 from tvm_vision.compiler.build import build
-from tvm_vision.compiler.targets import parse_targets, target_of
+from tvm_vision.compiler.targets import Cuda, parse_targets, target_of
 from tvm_vision.compiler.tools import BuildError
 from tvm_vision.compiler.variant import Variant
-from tvm_vision.runtime import driver
-from tvm_vision.runtime.fit import capabilities
+from tvm_vision.runtime import driver, fit
+from tvm_vision.runtime.fit import Gpu, Needs, capabilities, preference
 from tvm_vision.runtime.manifest import Manifest
 
 ON_THE_GPU = SimpleNamespace(gpu=0)
@@ -66,7 +67,7 @@ def from_c(fleet, stand_in):
     ("gpu", "library"),
     [
         ("80 163 13", "grey.so"),
-        ("87 163 13", "grey.so"),
+        ("87 163 13.2", "grey.so"),
         ("89 99 13", "cuda-sm_89/grey.so"),
         ("90 227 13", "cuda-compute_90/grey.so"),
         ("121 99 13", "cuda-sm_120/grey.so"),
@@ -75,11 +76,11 @@ def from_c(fleet, stand_in):
 )
 def test_each_gpu_gets_its_library(fleet, plug_in, from_c, gpu, library):
     plug_in(gpu)
-    assert tv.load(fleet)["grey"].choose(0)[0].library == library
+    assert tv.load(fleet)["grey"].choose(0).entry.library == library
     assert from_c(gpu) == [f"{fleet / library} on stream 7"]
 
 
-@pytest.mark.parametrize("gpu", ["75 64 13", "86 99 13", "89 99 12", "130 64 14"])
+@pytest.mark.parametrize("gpu", ["75 64 13", "86 99 13", "87 163 13.1", "89 99 12", "130 64 14"])
 def test_a_gpu_that_nothing_fits_is_told_what_there_is(fleet, plug_in, from_c, gpu):
     plug_in(gpu)
     with pytest.raises(ValueError, match=rf"grey was not compiled for cuda:0 \(sm_{gpu.split()[0]}, ") as raised:
@@ -114,11 +115,54 @@ def test_cuda_means_every_supported_gpu():
         assert any(int(arch[3:]) in capabilities(target) for target in generations), arch
 
 
+@pytest.mark.parametrize(
+    ("gpu", "target"),
+    [("87 163 13.0", "cuda:sm_87"), ("86 99 13.0", "cuda:sm_86"), ("88 163 13.0", "cuda:sm_86")],
+)
+def test_cuda_has_the_code_of_a_jetson_orin(plug_in, gpu, target):
+    plug_in(gpu)
+    fitting = [str(own) for own in parse_targets(["cuda"]) if own.needs().are_met(str(own), Gpu.at(0))]
+    assert min(fitting, key=preference) == target
+
+
+def test_the_oldest_ptx_runs_on_the_oldest_gpu(plug_in):
+    plug_in("75 64 13.9")
+    assert Cuda("compute_75").needs().are_met("cuda:compute_75", Gpu.at(0))
+
+
+def test_ptx_needs_a_driver_as_new_as_its_nvrtc(plug_in, stand_in, monkeypatch, tmp_path):
+    monkeypatch.setattr(nvrtc.Nvrtc, "minor_version", lambda self: 5)
+    assert Cuda("sm_90").needs().cuda_minor == 0
+    assert main(["compile", "grey", "--target", "cuda:compute_90", "-o", str(tmp_path)]) == 0
+    program = functools.partial(
+        c.program(PROGRAM, tmp_path / "program", tmp_path), LD_LIBRARY_PATH=str(stand_in.parent)
+    )
+    plug_in("90 227 13.0")
+    with pytest.raises(ValueError, match=r"for CUDA 13.0\), only for .* a driver for CUDA 13.5 or later") as raised:
+        tv.load(tmp_path)["grey"].choose(0)
+    assert program(STAND_IN_GPU="90 227 13.0", DEVICE="0") == [f"2 0 {raised.value}"]
+    for gpu in ("90 227 13.5", "90 227 14.0"):
+        plug_in(gpu)
+        assert tv.load(tmp_path)["grey"].choose(0).entry.target == "cuda:compute_90"
+        assert program(STAND_IN_GPU=gpu, DEVICE="0") == [f"{tmp_path}/grey.so on stream 7"]
+
+
+def test_the_version_of_ptx_is_that_of_nvrtc(fleet):
+    needs = Manifest.read(fleet).builds["grey"][-1].needs
+    assert f"release {needs.cuda}.{needs.cuda_minor},".encode() in (fleet / "cuda-compute_90/grey.so").read_bytes()
+
+
+def test_a_cpu_without_avx2_is_refused_code_that_needs_it(monkeypatch):
+    for level, fits in (("x86-64-v3", True), ("generic", False)):
+        monkeypatch.setattr(fit, "cpu_level", lambda: level)
+        assert (Needs().are_met("cpu:x86-64-v3", None), Needs().are_met("cpu:generic", None)) == (fits, True)
+
+
 def test_a_gpu_newer_than_nvrtc_gets_ptx(plug_in, tmp_path):
     plug_in("150 99 15")
     build({"grey": Variant("grey")}, target_of(ON_THE_GPU), tmp_path)
     assert f"\n.target {nvrtc.find().architectures()[-1]}\n".encode() in (tmp_path / "grey.so").read_bytes()
-    assert tv.load(tmp_path)["grey"].choose(0)[0].target == "cuda:sm_150"
+    assert tv.load(tmp_path)["grey"].choose(0).entry.target == "cuda:sm_150"
 
 
 @pytest.mark.parametrize(
@@ -141,7 +185,9 @@ def test_an_older_driver_takes_the_nvrtc_that_suits_it(plug_in, monkeypatch, tmp
     with pytest.raises(BuildError, match=r"older than 580.*cuda12"):
         target_of(ON_THE_GPU).needs()
     installed.append(nvrtc.Nvrtc(tmp_path / "libnvrtc.so.12", tmp_path))
+    monkeypatch.setattr(nvrtc.Nvrtc, "architectures", lambda self: ["sm_86"])
     assert target_of(ON_THE_GPU).needs().cuda == 12
+    assert [parse_targets(["cuda:sm_86"], None, cuda)[0].needs().cuda for cuda in (None, 12)] == [13, 12]
 
 
 @pytest.mark.parametrize(("gpu", "needed"), [("70 96 13", "7.5 or later"), ("86 99 12", "driver 580 or later")])

@@ -55,7 +55,7 @@ def test_format_1_opens_whole_however_it_was_saved(log):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 3', "line 1: the record has format 3"),
+        ('"format": 1', '"format": 4', "line 1: the record has format 4"),
         ('"us": null', '"us": -3', "line 2: 'us' must be > 0"),
         ('"0"}', '"0', "line 2: "),
     ],

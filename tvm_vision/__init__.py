@@ -6,6 +6,7 @@ checkers read them from `__init__.pyi`.
 
 import importlib
 import pkgutil
+import sys
 from typing import Any
 
 from . import moved  # noqa: F401
@@ -16,8 +17,14 @@ __version__ = "0.2.0"
 _SUBMODULES = [module.name for module in pkgutil.iter_modules(__path__)]
 
 
+def _enable_tvms_gpu() -> None:
+    if "tvm" in sys.modules:
+        importlib.import_module(".compiler.nvrtc", __name__).load_cuda_runtime()
+
+
 def __getattr__(name: str) -> Any:
     with uninterrupted():
+        _enable_tvms_gpu()
         if name in _SUBMODULES:
             return importlib.import_module(f".{name}", __name__)
         public = importlib.import_module(".public", __name__)
@@ -29,3 +36,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__getattr__("__all__"), *_SUBMODULES, "__version__"]
+
+
+_enable_tvms_gpu()

@@ -47,7 +47,7 @@ def _before_exit() -> None:
 
 
 # Before a fork these take locks that a build needs. The hook that is registered last runs first.
-for _module in ("concurrent.futures.thread", "filelock", "logging"):
+for _module in ("concurrent.futures.thread", "logging"):
     importlib.import_module(_module)
 os.register_at_fork(before=_before_fork, after_in_parent=_idle.release, after_in_child=_idle.release)
 atexit.register(_before_exit)

@@ -1,4 +1,4 @@
-"""A pickle names the module of each class and function in it. This leads those of earlier releases to their homes."""
+"""A pickle names the module of each class and function in it. This forwards the names of earlier releases."""
 
 import importlib
 import sys
@@ -23,9 +23,27 @@ _HOMES: dict[str, dict[str, tuple[str, ...]]] = {
     "api.training": {"public": ("train_cascade",)},
     "api.yolo": {"public": ("region", "unletterbox", "yolo_detect", "yolov8_detect", "yolox_detect")},
     "detect.cascade_model": {"detect.cascade.model": ("Feature", "Node", "Rectangle", "Stage")},
+    "reference.cascade": {"reference": ("cascade_detect", "cascade_detect_batch")},
+    "reference.haar": {"reference": ("best_stumps", "haar_feature_set", "haar_features", "integral_image")},
+    "reference.heads": {
+        "reference": ("decode_boxes", "dense_detect", "fpn_proposal", "heatmap_keypoints", "rcnn_detect")
+    },
+    "reference.hog": {"reference": ("hog", "hog_detect", "hog_scores")},
+    "reference.hog_windows": {"reference": ("hog", "hog_detect", "hog_detect_batch", "hog_scores")},
+    "reference.masks": {"reference": ("prototype_masks",)},
+    "reference.overlaps": {"reference": ("box_iou", "soft_nms")},
+    "reference.pictures": {"reference": ("letterbox",)},
+    "reference.proposal": {"reference": ("proposal",)},
+    "reference.proposals": {"reference": ("proposal",)},
+    "reference.rois": {"reference": ("multiscale_roi_align", "paste_masks", "roi_align")},
+    "reference.sorting": {"reference": ("argsort", "sort", "topk")},
+    "reference.suppression": {"reference": ("batched_nms", "multiclass_nms", "nms")},
+    "reference.yolo": {"reference": ("region", "unletterbox", "yolo_detect", "yolov8_detect", "yolox_detect")},
+    "reference.yolo_tasks": {"reference": ("yolov10_detect", "yolov8_obb", "yolov8_pose", "yolov8_segment")},
 }
 """For each module that a pickle may name: the modules that its names went to."""
-_STILL_THERE = ("api.cascade", "api.hog", "api.yolo")
+_STILL_THERE = ("api.cascade", "api.hog", "api.yolo", "reference.cascade", "reference.hog", "reference.yolo")
+"""These are packages now. Each takes its `__getattr__` from `forwarder`."""
 
 
 def forwarder(module: str) -> Callable[[str], Any]:

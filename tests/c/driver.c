@@ -1,5 +1,6 @@
 // A stand-in for libcuda.so.1 that runs nothing, and prints the path of each library whose kernel it is given.
 // Its one GPU is described by STAND_IN_GPU: the compute capability, KiB of shared memory, and the driver's CUDA.
+// That is a major version and an optional minor one, which is otherwise 4.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
@@ -7,14 +8,14 @@
 #include <string.h>
 
 static int setting(int number) {
-  int values[3];
-  sscanf(getenv("STAND_IN_GPU"), "%d %d %d", values, values + 1, values + 2);
+  int values[] = {0, 0, 0, 4};
+  sscanf(getenv("STAND_IN_GPU"), "%d %d %d.%d", values, values + 1, values + 2, values + 3);
   return values[number];
 }
 
 int cuInit(unsigned flags) { return 0; }
 int cuGetErrorString(int status, const char** text) { return *text = "invalid device ordinal", 0; }
-int cuDriverGetVersion(int* version) { return *version = setting(2) * 1000 + 40, 0; }
+int cuDriverGetVersion(int* version) { return *version = setting(2) * 1000 + setting(3) * 10, 0; }
 int cuDeviceGet(int* device, int index) { return *device = 0, index ? 101 : 0; }
 int cuDeviceGetName(char* name, int size, int device) { return strcpy(name, "Stand-in GPU"), 0; }
 int cuCtxGetDevice(int* index) { return *index = 0; }

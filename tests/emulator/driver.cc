@@ -13,6 +13,10 @@ int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 int cuStreamSynchronize(void*) { return 0; }
 int cuMemHostAlloc(void** memory, size_t bytes, unsigned) { return *memory = malloc(bytes), 0; }
 int cuMemcpyHtoDAsync_v2(void* target, const void* data, size_t bytes, void*) { return memcpy(target, data, bytes), 0; }
+int cuMemsetD32Async(unsigned* target, unsigned value, size_t count, void*) {
+  while (count--) target[count] = value;
+  return 0;
+}
 int cuLibraryLoadData(const void** library, const void* image, ...) { return *library = image, 0; }
 int cuLibraryGetKernel(void** kernel, void* library, const char*) { return *kernel = library, 0; }
 

@@ -3,17 +3,25 @@
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import attrs
+
+from tvm_vision.compiler import precompiled
 from tvm_vision.compiler.cache import load_or_build
 from tvm_vision.compiler.logs import size_of
+from tvm_vision.compiler.recording import Recorder
 from tvm_vision.compiler.settings import forget_logs, tuned
 from tvm_vision.compiler.targets import Target, target_of
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.lifetime import uninterrupted
 from tvm_vision.options import CHOICES
-from tvm_vision.runtime.place import Array, ArrayPlace, Place, Runner
+from tvm_vision.runtime import Operator
+from tvm_vision.runtime.manifest import Entry
+from tvm_vision.runtime.place import RECORD_VARIABLE, Array, ArrayPlace, Place, Runner
 from tvm_vision.runtime.runners import explain
 
 from . import checks
@@ -28,6 +36,8 @@ class Launch(NamedTuple):
     variant: Variant
     """With the settings that it took."""
     arguments: Sequence[Any]
+    precompiled: Path | None = None
+    """The folder that its module came from, unless that was the cache."""
 
 
 _METHODS = "run", "run_trimmed", "run_counted"
@@ -56,7 +66,7 @@ def runner(place: Place, operator: str, options: dict[str, Any]) -> Runner:
 
 @contextlib.contextmanager
 def watched(watcher: Callable[[Launch], None]) -> Iterator[None]:
-    """Within it, `watcher` hears of each launch that any thread has made. Outside it, calls pay nothing for that."""
+    """Within it, `watcher` is told of each launch that any thread has made. Outside it, calls pay nothing for that."""
     _watchers.append(watcher)
     try:
         choose_again()
@@ -74,15 +84,19 @@ def choose_again() -> None:
 
 
 class _Tuned:
-    """A variant's modules: one for each range of sizes that has settings of its own, built when it is first needed.
+    """A variant's modules: one for each range of sizes that has settings of its own, loaded when it is first needed.
 
     The methods of a `Runner` are replaced as modules are loaded, at best by the only module's own.
     """
 
     def __init__(self, place: ArrayPlace, variant: Variant) -> None:
-        self._place, self._target, self._variant = place, target_of(place), variant
+        self._place = place
+        self._target = target_of(place)
+        self._variant = variant
         self._loaded: dict[Variant, Runner] = {}
+        self._precompiled: dict[Variant, Entry] = {}
         self._first = {name: functools.partial(self._run_first, name) for name in _METHODS}
+        self._recorder = _recorder(path) if (path := os.environ.get(RECORD_VARIABLE)) else None
         self.reset()
         _every_tuned.append(self)
 
@@ -92,21 +106,40 @@ class _Tuned:
         self.run, self.run_trimmed, self.run_counted = self._first.values()
 
     def _run_first(self, method: str, arguments: Sequence[Any]) -> Any:
-        sizes = (1 << bits >> 1 for bits in range(_SIZE_BITS + 1))
-        variants = self._variants = self._variants or [tuned(self._variant, str(self._target), n) for n in sizes]
-        variant = variants[min((size_of(arguments) or 0).bit_length(), _SIZE_BITS)]
+        elements = size_of(arguments) or 0
+        variants = self._variants = self._variants or self._choose()
+        variant = variants[min(elements.bit_length(), _SIZE_BITS)]
         if variant not in self._loaded:
             self._load(variant, arguments)
-        if not (watchers := list(_watchers)):
+        watchers = list(_watchers)
+        if not (watchers or self._recorder):
             self.run, self.run_trimmed, self.run_counted = (self._by_size(m, variants, arguments) for m in _METHODS)
         results = getattr(self._loaded[variant], method)(arguments)
+        if self._recorder:
+            self._recorder.add(self._variant, elements)
+        folder = precompiled.folder() if self._precompiled else None
         for watcher in watchers:
-            watcher(Launch(self._place, self._target, variant, arguments))
+            watcher(Launch(self._place, self._target, variant, arguments, folder))
         return results
+
+    def _choose(self) -> list[Variant]:
+        """The variant with its settings, for each number of bits in a call's size."""
+        sizes = [1 << bits >> 1 for bits in range(_SIZE_BITS + 1)]
+        if candidates := precompiled.entries(self._variant, self._place.gpu):
+            entries = [precompiled.nearest(candidates, size) for size in sizes]
+            variants = [attrs.evolve(self._variant, settings=entry.settings) for entry in entries]
+            self._precompiled = dict(zip(variants, entries, strict=True))
+            return variants
+        with precompiled.advising(self._variant, self._place.gpu):
+            return [tuned(self._variant, str(self._target), size) for size in sizes]
 
     @uninterrupted()
     def _load(self, variant: Variant, arguments: Sequence[Any]) -> None:
-        module = load_or_build(variant, self._target, functools.partial(self._check, variant, arguments))
+        if variant in self._precompiled and (folder := precompiled.folder()):
+            module = Operator(folder, self._precompiled[variant])
+        else:
+            with precompiled.advising(self._variant, self._place.gpu):
+                module = load_or_build(variant, self._target, functools.partial(self._check, variant, arguments))
         self._parameters = module.signature.arguments
         self._loaded[variant] = module.runner(self._place)
 
@@ -124,7 +157,11 @@ class _Tuned:
         return eval(f"lambda a: table[({' + '.join(counts)}).bit_length()](a)", names)
 
     def _check(self, variant: Variant, arguments: Sequence[Any]) -> None:
-        """So that a wrong call is refused at once, and not after seconds of compiling."""
-        from tvm_vision.compiler.lower import interface
+        """So that a wrong call or a missing tool shows at once, and not after seconds of importing and compiling."""
+        self._target.require_tools()
+        explain(self._place, precompiled.signature_of(variant), arguments)
 
-        explain(self._place, interface(variant), arguments)
+
+@functools.cache
+def _recorder(path: str) -> Recorder:
+    return Recorder(Path(path))

@@ -1,21 +1,41 @@
 """Compile operators ahead of time, with or without the target's hardware."""
 
 import argparse
+import contextlib
 from pathlib import Path
+
+from .messages import printable
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "operators",
-        nargs="+",
+        nargs="*",
         metavar="OPERATOR",
         help="'all', or [NAME=]OPERATOR[:OPTION=VALUE,...], such as nms or half_sort=sort:dtype=float16",
+    )
+    parser.add_argument(
+        "--calls",
+        type=Path,
+        metavar="FILE",
+        help="also compile the calls that a program made while TVM_VISION_RECORD named this file",
     )
     parser.add_argument(
         "--target",
         required=True,
         action="append",
         help="cuda for every supported GPU, cuda:sm_90 or another architecture, cpu, or cpu:native; may be repeated",
+    )
+    parser.add_argument(
+        "--host",
+        choices=("x86_64", "aarch64"),
+        help="the CPU architecture that will load the folder, such as aarch64 for a Jetson; by default this machine's",
+    )
+    parser.add_argument(
+        "--cuda",
+        type=int,
+        choices=(12, 13),
+        help="the latest version of CUDA that the driver runs; by default that of the latest NVRTC installed",
     )
     parser.add_argument(
         "--size",
@@ -33,12 +53,23 @@ def size(text: str) -> int | str:
 
 
 def run(args: argparse.Namespace) -> int:
+    from tvm_vision.compiler import c_library, recording
     from tvm_vision.compiler.export import export
     from tvm_vision.compiler.targets import parse_targets
-    from tvm_vision.compiler.variant_words import parse_variants
+    from tvm_vision.compiler.variant_words import parse_variants, recorded_variants
+    from tvm_vision.runtime.elf import glibc_of
+    from tvm_vision.runtime.manifest import Manifest
 
-    targets, variants = parse_targets(args.target), parse_variants(args.operators)
-    for name, target in export(variants, targets, args.output, args.size):
-        print(f"compiled {name} for {target}", flush=True)
-    print(f"wrote {args.output / 'manifest.json'} and {args.output / 'tvm_vision.h'}")
+    targets = parse_targets(args.target, args.host, args.cuda)
+    recorded, sizes = recorded_variants(recording.read(args.calls) if args.calls else [], targets)
+    if not (variants := recorded | parse_variants(args.operators)):
+        raise ValueError("nothing to compile: name operators, or give --calls a file that holds some")
+    with contextlib.closing(export(variants, targets, args.output, args.size, sizes)) as compiled:
+        for name, target in compiled:
+            print(f"compiled {name} for {target}", flush=True)
+    print(printable(f"wrote {args.output / 'manifest.json'} and {args.output / 'tvm_vision.h'}"))
+    manifest = Manifest.read(args.output)
+    names = [c_library.FILE_NAME, *(entry.library for builds in manifest.builds.values() for entry in builds)]
+    major, minor = max(glibc_of(path.read_bytes()) for name in names if (path := args.output / name).is_file())
+    print(f"It needs Linux on {manifest.host}, with glibc {major}.{minor} or later.")
     return 0

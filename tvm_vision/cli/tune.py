@@ -1,9 +1,11 @@
-"""Search for the fastest settings of operators, and log them for later builds to use."""
+"""Autotune operators: search for their fastest settings, and log them for later builds to use."""
 
 import argparse
 import functools
 import os
 from pathlib import Path
+
+from .messages import printable
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -14,13 +16,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="cuda or cpu, or with --tracker a full name such as cuda:sm_90")
     parser.add_argument("--budget", type=float, default=900, metavar="SECONDS", help="default: %(default)s")
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="for one trial")
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="compilers side by side")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="compilers to run in parallel")
     parser.add_argument("--tracker", metavar="HOST:PORT", help="measure on the servers of this TVM RPC tracker")
     parser.add_argument("--key", help="the key of those servers, which is logged as the device")
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="the folder of logs; the default is your own")
 
 
 def run(args: argparse.Namespace) -> int:
+    from tvm_vision.compiler.cache import remove_abandoned_builds
     from tvm_vision.compiler.settings import user_logs
     from tvm_vision.compiler.targets import parse_target
     from tvm_vision.selfcheck import workloads
@@ -45,8 +48,11 @@ def run(args: argparse.Namespace) -> int:
     from tvm_vision.tuning.search import Search
 
     folder = args.output or user_logs()
-    print(f"Tuning on {f'the servers {args.key}' if tracker else description}, into {folder}", flush=True)
+    print(printable(f"Tuning on {f'the servers {args.key}' if tracker else description}, into {folder}"), flush=True)
     functions = {name: functools.partial(workloads.run, name, make, place) for name, make in chosen.items()}
-    for outcome in Search(args.jobs, args.timeout, folder, tracker).run(functions, args.budget):
-        print(outcome)
+    try:
+        outcomes = Search(args.jobs, args.timeout, folder, tracker).run(functions, args.budget)
+    finally:
+        remove_abandoned_builds()  # The search ends by killing its compilers.
+    print(*outcomes, sep="\n")
     return 0

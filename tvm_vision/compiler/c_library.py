@@ -25,17 +25,17 @@ def write(manifest: Manifest, folder: Path, earlier_names: Iterable[str] = ()) -
     The name that programs record when they link comes from the entries' names, so that one program can link several
     folders. The library is also written under that name, and under `earlier_names` for programs linked before.
     """
-    callable_builds = {name: [e for e in own if not e.is_format_1] for name, own in manifest.builds.items()}
-    builds = {name: own for name, own in callable_builds.items() if own}
-    left_out = [entry for own in manifest.builds.values() for entry in own if entry.is_format_1]
+    builds = manifest.native.builds
+    left_out = [entry for name, own in manifest.builds.items() for entry in own if entry not in builds.get(name, ())]
     digest = hashlib.sha256(" ".join(sorted(builds)).encode()).hexdigest()[:8]
     (folder / c_header.FILE_NAME).write_text(c_header.header(builds, left_out, f"TVM_VISION_{digest.upper()}_H"))
     shutil.copyfile(Path(host.__file__).with_name(RELAY_HEADER), folder / RELAY_HEADER)
     linked_name = f"{FILE_NAME}.{digest}"
-    with tempfile.NamedTemporaryFile("w", suffix=".cc", dir=folder) as file:
-        print(_source(manifest, builds), file=file, flush=True)
-        flags = *host.FLAGS, f"-I{folder}", f"-Wl,-soname,{linked_name}"
-        run_tool(*find_compiler(), *flags, file.name, "-ldl", "-o", folder / FILE_NAME)
+    with tempfile.TemporaryDirectory(dir=folder) as work:
+        Path(work, "entries.cc").write_text(_source(manifest, builds))
+        flags = *host.FLAGS, f"-I{folder.absolute()}", f"-Wl,-soname,{linked_name}"
+        library = folder.absolute() / FILE_NAME
+        run_tool(*find_compiler(manifest.host), *flags, "entries.cc", "-ldl", "-o", library, folder=Path(work))
     for name in {linked_name, *earlier_names}:
         shutil.copy(folder / FILE_NAME, folder / name)
 

@@ -1,29 +1,22 @@
 """Modules built on first use, and kept on disk."""
 
 import contextlib
+import fcntl
 import functools
 import gc
 import hashlib
-import importlib.metadata
 import os
-import platform
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from filelock import FileLock
-
 from tvm_vision.lifetime import uninterrupted
 from tvm_vision.runtime import ManifestError, Operator, load
 
+from .sources import sources_digest
 from .targets import Target
 from .tools import BuildError
 from .variant import Variant
-
-_SOURCES = (
-    *("options.py", "tables.py", "runtime/signature.py", "language/*.py", "ops/**/*.py", "schedules/**/*.py"),
-    *("compiler/**/*.py", "compiler/host/*.h"),
-)
 
 
 class CacheError(BuildError, OSError):
@@ -47,20 +40,37 @@ def entry_folder(variant: Variant, target: Target) -> Path:
 
 @uninterrupted()
 def load_or_build(variant: Variant, target: Target, before_building: Callable[[], None] = lambda: None) -> Operator:
-    """An entry appears by one rename, so it is whole or absent. One that was damaged later is built again."""
+    """An entry appears by one rename, so it is whole or absent. One that does not load is built again."""
     entry = entry_folder(variant, target)
     with contextlib.suppress(ManifestError):
         return load(entry)[variant.operator]
     with _collector_paused():
         before_building()
         try:
-            with FileLock(entry.with_suffix(".lock")):
+            with _locked(entry):
                 with contextlib.suppress(ManifestError):
                     return load(entry)[variant.operator]
                 _build_entry(variant, target, entry)
         except OSError as error:
             raise _no_cache(error) from error
     return load(entry)[variant.operator]
+
+
+def remove_abandoned_builds() -> None:
+    """Deletes what builds that were killed have left."""
+    with contextlib.suppress(OSError):
+        for partial in cache_folder().glob("*.partial"):
+            entry = partial.with_name(partial.name.partition(".")[0])
+            with contextlib.suppress(BlockingIOError), _locked(entry, fcntl.LOCK_NB):
+                shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _locked(entry: Path, flags: int = 0) -> Iterator[None]:
+    """On a file of the entry's own, so that builds of other entries go on, and so that it holds over NFS."""
+    with entry.with_suffix(".lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | flags)
+        yield
 
 
 @contextlib.contextmanager
@@ -78,6 +88,7 @@ def _collector_paused() -> Iterator[None]:
 def _build_entry(variant: Variant, target: Target, entry: Path) -> None:
     from .build import build
 
+    remove_abandoned_builds()
     for stale in (entry, *entry.parent.glob(f"{entry.name}.*.partial")):
         shutil.rmtree(stale, ignore_errors=True)
     # The compiler of a killed build may still be writing to that build's folder.
@@ -96,9 +107,8 @@ def _no_cache(cause: Exception) -> CacheError:
 @functools.cache
 def toolchain() -> str:
     """A digest of everything but the variant and the target that decides what is built."""
+    import importlib.metadata
+
     versions = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
-    digest = hashlib.sha256(" ".join([platform.machine(), *versions]).encode())
-    for pattern in _SOURCES:
-        for path in sorted(Path(__file__).parents[1].glob(pattern)):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    # A module needs the glibc that it was linked with, and machines with different ones may share a home folder.
+    return hashlib.sha256(f"{versions} {os.confstr('CS_GNU_LIBC_VERSION')} {sources_digest()}".encode()).hexdigest()

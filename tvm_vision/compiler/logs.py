@@ -12,12 +12,13 @@ from typing import Any
 
 import attrs
 from attrs.validators import deep_mapping, gt, in_, instance_of, lt, optional
-from filelock import FileLock
+
+from tvm_vision.runtime.upgrades import upgrade_record
+from tvm_vision.writing import locked, replace_file
 
 from .variant import Settings
 
-FORMAT = 2
-"""Format 1 has no `elements` and no `options`."""
+FORMAT = 3
 SIZE_CLASSES = {"small": 1 << 17, "medium": 1 << 22, "large": math.inf}
 """A call is in the first class whose bound is above the number of elements in its arguments."""
 
@@ -67,7 +68,7 @@ def read(path: Path) -> list[Record]:
 
 
 def read_what_is_whole(path: Path) -> list[Record]:
-    """For a build, which a damaged log must not stop: a warning, and the records of the lines that are sound."""
+    """For a build, which a damaged log must not stop: a warning, and the records of the valid lines."""
     try:
         return read(path)
     except (ValueError, OSError) as error:
@@ -81,11 +82,13 @@ def read_what_is_whole(path: Path) -> list[Record]:
 
 
 def append(path: Path, record: Record) -> None:
-    """In one write, so that an interruption leaves the record whole or absent."""
+    """The log is replaced as a whole, so that an interruption or a full disk leaves no partial line."""
     fields = attrs.asdict(record, filter=lambda field, value: field.name != "error" or value is not None)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")), path.open("ab", buffering=0) as log:
-        log.write(json.dumps({"format": FORMAT, **fields}).encode() + b"\n")
+    with locked(path.parent):
+        earlier = path.read_bytes() if path.exists() else b""
+        separator = b"\n" if earlier and not earlier.endswith(b"\n") else b""
+        replace_file(path, earlier + separator + json.dumps({"format": FORMAT, **fields}).encode() + b"\n")
 
 
 def _records(text: str) -> Iterator[Record]:
@@ -100,6 +103,7 @@ def _records(text: str) -> Iterator[Record]:
 
 
 def _record(format: Any = None, **fields: Any) -> Record:
-    if format not in (1, FORMAT):
+    if format not in range(1, FORMAT + 1):
         raise ValueError(f"the record has format {format!r}, and this release reads formats 1 to {FORMAT}")
-    return Record(**fields)
+    record = Record(**fields)
+    return record if format == FORMAT else Record(**upgrade_record(attrs.asdict(record, recurse=False)))

@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import s_tir, te, tirx
 from tvm.ir import Call
 
-from tvm_vision.language import ir
+from tvm_vision.language import definition, ir
 from tvm_vision.language.definition import Inputs, Results
 from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, product, substitute
 from tvm_vision.language.stages import is_inlined, stages_behind
@@ -25,29 +25,40 @@ from tvm_vision.schedules.base import TargetSchedule
 from tvm_vision.schedules.cpu import CpuSchedule
 
 from .formulas import formula
+from .nvrtc import load_cuda_runtime
 from .variant import Variant
 
 _ALIGNMENT = 128
 _BUILDER = threading.RLock()
 """Programs are written by one thread at a time."""
 
+load_cuda_runtime()  # We may be the first to import TVM, and the program may go on to use its GPU tensors.
+
 
 @attrs.frozen(eq=False)
 class Lowered:
     function: tirx.PrimFunc
     signature: Signature
+    temporaries: tuple[Expr, ...] = ()
+    """The sizes of the arrays within the scratch array, in the variables of `function`."""
+    requirements: tuple[definition.Requirement, ...] = ()
 
 
 def defaults(operator: str) -> dict[str, Any]:
     """An operator's structural options, with their default values."""
+    return {name: parameter.default for name, parameter in option_parameters(operator).items()}
+
+
+def option_parameters(operator: str) -> dict[str, inspect.Parameter]:
     if operator not in DEFINITIONS:
         raise ValueError(f"unknown operator {operator!r}: expected one of {', '.join(DEFINITIONS)}")
     parameters = inspect.signature(DEFINITIONS[operator]).parameters.values()
-    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    return {parameter.name: parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
 
 
 def lower(variant: Variant, schedule: TargetSchedule) -> Lowered:
-    inputs, schedule = Inputs(), attrs.evolve(schedule, settings=variant.settings)
+    inputs = Inputs()
+    schedule = attrs.evolve(schedule, settings=variant.settings)
     with uninterrupted(), _BUILDER:
         results = DEFINITIONS[variant.operator](inputs, schedule, **variant.options)
         returned, stages = set(results.values()), stages_behind(list(results.values()))
@@ -57,8 +68,10 @@ def lower(variant: Variant, schedule: TargetSchedule) -> Lowered:
             function = _schedule_stages(function, schedule)
         function = function.with_body(schedule.finish(_truncate_divisions(_bare_bfloat16_addresses(function.body))))
         function, scratch = _share_scratch(_loosen_parameters(function, inputs), len(temporaries))
-    sizes = tuple(dict.fromkeys(formula(product(*t.shape)) for t in temporaries))
-    return Lowered(function, _signature(inputs, results)._replace(scratch=formula(scratch), temporaries=sizes))
+    sizes = tuple(product(*t.shape) for t in temporaries)
+    formulas = tuple(dict.fromkeys(map(formula, sizes)))
+    signature = _signature(inputs, results)._replace(scratch=formula(scratch), temporaries=formulas)
+    return Lowered(function, signature, sizes, tuple(inputs.requirements))
 
 
 def consult(variant: Variant, schedule: TargetSchedule) -> list[tuple[str, str, Any]]:
@@ -113,7 +126,7 @@ def _schedule_stages(function: tirx.PrimFunc, target: TargetSchedule) -> tirx.Pr
         elif block.iter_vars:
             loops, spatial = schedule.get_loops(stage), sum(a.iter_type == a.DataPar for a in block.iter_vars)
             target.parallelise(schedule, loops[:spatial])
-            if loops[spatial:]:  # TVM would start the sum in the loop's first turn, which an empty loop lacks.
+            if loops[spatial:]:  # TVM would start the sum in the loop's first iteration, which an empty loop lacks.
                 schedule.decompose_reduction(stage, loops[spatial])
     return schedule.mod["main"]
 

@@ -3,11 +3,14 @@
 It is called through ctypes, because NVIDIA's bindings are tied to one major version of CUDA.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
+import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
@@ -35,6 +38,10 @@ class Nvrtc:
     def version(self) -> int:
         """The major version of CUDA."""
         return int(self.library.suffix[1:])
+
+    def minor_version(self) -> int:
+        _load(self.library).nvrtcVersion(byref(c_int()), byref(minor := c_int()))
+        return minor.value
 
     def architectures(self) -> list[str]:
         """Those that it compiles for, oldest first."""
@@ -65,33 +72,44 @@ class Nvrtc:
 
 
 def find(newest: int | None = None) -> Nvrtc:
-    """The latest NVRTC, from pip or beside the nvcc on the path. A driver runs nothing past its `newest` CUDA."""
+    """The latest NVRTC, from pip or from a CUDA toolkit. A driver runs nothing past its `newest` CUDA."""
     found = sorted(_installed(), key=lambda nvrtc: -nvrtc.version)
     if suitable := [nvrtc for nvrtc in found if nvrtc.version <= (newest or nvrtc.version)]:
         return suitable[0]
     if newest == 12:
         raise BuildError(
-            "this driver is older than 580, so building for it needs the NVRTC of CUDA 12: install tvm_vision with "
-            "its extra, as in `pip install '.[cuda12]'`, or update the driver"
+            "building for a driver older than 580 needs the NVRTC of CUDA 12: install tvm_vision with its extra, "
+            "as in `pip install '.[cuda12]'`, or update the driver"
         )
     raise BuildError("building for CUDA needs NVRTC: install tvm_vision with its extra, as in `pip install '.[cuda]'`")
 
 
 def load_cuda_runtime() -> None:
-    """TVM's own GPU tensors need the CUDA runtime, and do not look where pip puts it. Call before importing TVM."""
-    for root in _pip_roots():
-        for library in root.glob("cu13/lib/libcudart.so.13"):
+    """Makes TVM's own GPU tensors work, whether or not TVM has been imported yet.
+
+    TVM's CUDA library needs the CUDA runtime. It does not look where pip puts that, and TVM tries it only once.
+    """
+    libraries = [library for root in _pip_roots() for library in root.glob("cu13/lib/libcudart.so.13")]
+    if tvm_file := getattr(sys.modules.get("tvm"), "__file__", None):
+        libraries.append(Path(tvm_file).with_name("lib") / "libtvm_runtime_cuda.so")
+    for library in libraries:
+        with contextlib.suppress(OSError):  # There may be no driver.
             ctypes.CDLL(str(library))
 
 
 def _installed() -> Iterator[Nvrtc]:
     layouts = [(root / "cu13/lib", root / "cu13/include") for root in _pip_roots()]
     layouts += [(root / "cuda_nvrtc/lib", root / "cuda_runtime/include") for root in _pip_roots()]
-    if nvcc := shutil.which("nvcc"):
-        toolkit = Path(nvcc).resolve().parents[1]
+    for toolkit in _toolkits():
         layouts += [(folder, toolkit / "include") for folder in (*toolkit.glob("lib*"), *toolkit.glob("lib/*-gnu"))]
     for folder, headers in layouts:
         yield from (Nvrtc(library, headers) for library in folder.glob("libnvrtc.so.1[2-9]"))
+
+
+def _toolkits() -> Iterator[Path]:
+    if nvcc := shutil.which("nvcc"):
+        yield Path(nvcc).resolve().parents[1]
+    yield Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
 
 
 def _pip_roots() -> list[Path]:

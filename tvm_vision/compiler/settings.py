@@ -156,7 +156,7 @@ def _siblings(variant: Variant, target: str, *paths: Path) -> list[tuple[str, se
 
 @functools.cache
 def _find(folder: Path, target: str) -> Path:
-    """A processor with no log of its own takes this machine's, since that is where the user has tuned."""
+    """A processor with no log of its own takes this machine's, since that is where the user has autotuned."""
     path = log_path(folder, target)
     is_missing = target.startswith("cpu") and not os.path.exists(path)
     return log_path(folder, str(parse_target("cpu:native"))) if is_missing else path

@@ -6,13 +6,14 @@ import json
 from typing import Any
 
 from tvm_vision.lifetime import uninterrupted
+from tvm_vision.writing import replace_file
 
 from .cache import entry_folder
 from .targets import Target
 from .variant import Variant
 
 Change = tuple[str, str, Any]
-"""A config class, one of its fields, and a candidate value that is not the default."""
+"""A config class, one of its fields, and a value from its search space that is not the default."""
 
 
 @functools.cache
@@ -25,5 +26,5 @@ def changes(variant: Variant, target: Target) -> list[Change]:
 
     found = consult(variant, target.schedule())
     with contextlib.suppress(OSError):
-        entry_folder(variant, target).with_suffix(".json").write_text(json.dumps(found))
+        replace_file(entry_folder(variant, target).with_suffix(".json"), json.dumps(found).encode())
     return found

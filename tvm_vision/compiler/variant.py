@@ -1,5 +1,6 @@
 """The name of one compiled module."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -21,3 +22,15 @@ class Variant:
         options = ",".join(f"{name}={value}" for name, value in sorted(self.options.items()))
         settings = f" {json.dumps(self.settings, sort_keys=True)}" if self.settings else ""
         return (f"{self.operator}:{options}" if options else self.operator) + settings
+
+    def word(self) -> str:
+        """As `tvm-vision compile` takes it: OPERATOR[:OPTION=VALUE,...]."""
+        options = ",".join(
+            f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+            for name, value in sorted(self.options.items())
+        )
+        return f"{self.operator}:{options}" if options else self.operator
+
+    def unique_name(self) -> str:
+        """A name for its entry in a folder, where the user has given none."""
+        return f"{self.operator}_{hashlib.sha256(self.word().encode()).hexdigest()[:6]}"

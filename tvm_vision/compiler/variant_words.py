@@ -1,14 +1,18 @@
-"""Variants as the command line writes them."""
+"""The variants that `tvm-vision compile` is asked for: words of its command line, or recorded calls."""
 
+import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tvm_vision.ops import DEFINITIONS
 from tvm_vision.options import CHOICES, ORDERED
 
-from .lower import defaults
+from .lower import defaults, option_parameters
+from .recording import RecordedCall
+from .settings import config_key, tuned
+from .targets import Target
 from .variant import Variant
 
 
@@ -21,30 +25,66 @@ def parse_variants(words: Sequence[str]) -> dict[str, Variant]:
             continue
         if not (match := re.fullmatch(r"(?:(\w+)=)?(\w+)(?::(\w+=.+))?", word, re.ASCII)):
             raise ValueError(f"expected [NAME=]OPERATOR[:OPTION=VALUE,...], got {word!r}")
-        name, operator, settings = match[1] or match[2], match[2], re.split(r",(?=\w+=)", match[3] or "")
-        known = defaults(operator)
-        options = {key: _value(text) for key, _, text in (setting.partition("=") for setting in settings) if key}
-        for key, value in options.items():
-            if key not in known:
-                raise ValueError(f"{operator} has no option {key!r}: expected one of {', '.join(known)}")
-            _check_value(key, value, known[key])
-        if variants.get(name, Variant(operator)) not in (Variant(operator), Variant(operator, options)):
+        name, operator = match[1] or match[2], match[2]
+        pairs = (pair.partition("=") for pair in re.split(r",(?=\w+=)", match[3] or ""))
+        variant = _checked_variant(operator, {key: _value(text) for key, _, text in pairs if key})
+        if variants.get(name, Variant(operator)) not in (Variant(operator), variant):
             raise ValueError(f"two variants are called {name}: name one of them, as in other={word}")
-        variants[name] = Variant(operator, options)
+        variants[name] = variant
     return variants
 
 
-def _check_value(key: str, value: Any, default: Any) -> None:
+def recorded_variants(
+    calls: Iterable[RecordedCall], targets: Sequence[Target]
+) -> tuple[dict[str, Variant], dict[str, list[int]]]:
+    """Variants and their sizes, by name. A variant gets several names if its sizes have different tuned settings."""
+    groups: dict[Variant, dict[tuple[str, ...], list[int]]] = {}
+    for call in calls:
+        variant = _without_defaults(_checked_variant(call.variant.operator, call.variant.options))
+        settings = tuple(config_key(tuned(variant, str(target), call.elements).settings) for target in targets)
+        groups.setdefault(variant, {}).setdefault(settings, []).append(call.elements)
+    variants, sizes = {}, {}
+    for variant, by_settings in groups.items():
+        for number, own in enumerate(by_settings.values(), 1):
+            name = variant.unique_name() + (f"_{number}" if number > 1 else "")
+            variants[name] = variant
+            sizes[name] = own
+    return variants, sizes
+
+
+def _without_defaults(variant: Variant) -> Variant:
+    known = defaults(variant.operator)
+    return Variant(variant.operator, {key: value for key, value in variant.options.items() if value != known[key]})
+
+
+def _checked_variant(operator: str, options: dict[str, Any]) -> Variant:
+    known = option_parameters(operator)
+    options = {key: _with_tuples(value) for key, value in options.items()}
+    for key, value in options.items():
+        if key not in known:
+            raise ValueError(f"{operator} has no option {key!r}: expected one of {', '.join(known)}")
+        _check_value(known[key], value)
+    return Variant(operator, options)
+
+
+def _check_value(option: inspect.Parameter, value: Any) -> None:
+    key, default = option.name, option.default
+    if value is None and "None" in str(option.annotation):
+        return
     allowed = CHOICES.get(key, ORDERED if key.endswith("dtype") else None)
     if allowed is not None and value not in (*allowed, default):
         raise ValueError(f"{key}: expected one of {', '.join(map(str, allowed))}, got {value!r}")
-    if allowed is None and default is not None and type(value) is not type(default):
+    kinds = (float, int) if type(default) is float else (type(default),)
+    if allowed is None and default is not None and type(value) not in kinds:
         raise ValueError(f"{key}: expected a value like {json.dumps(default)}, got {value!r}")
 
 
 def _value(text: str) -> Any:
     try:
-        value = json.loads(text.lower())
+        return json.loads(text.lower())
     except ValueError:
         return text
-    return tuple(value) if isinstance(value, list) else value
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

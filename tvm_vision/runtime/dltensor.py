@@ -4,7 +4,8 @@ import ctypes
 from collections.abc import Sequence
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 
-import tvm_ffi
+_CPU, _CUDA = 1, 2
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
 
 class _DLTensor(ctypes.Structure):
@@ -24,9 +25,8 @@ class _DLTensor(ctypes.Structure):
 
 def describe(address: int, shape: Sequence[int], dtype: str, gpu: int | None) -> c_void_p:
     """A compact array as an argument of a compiled function. It does not keep the memory alive."""
-    device, kind = tvm_ffi.device("cpu" if gpu is None else "cuda", gpu or 0), tvm_ffi.dtype(dtype)
-    extents = (c_int64 * len(shape))(*shape)
-    tensor = _DLTensor(
-        address, device.dlpack_device_type(), device.index, len(shape), kind.type_code, kind.bits, 1, extents
-    )
+    kind = dtype.rstrip("0123456789")
+    bits = int(dtype.removeprefix(kind) or 8)
+    device = (_CPU, 0) if gpu is None else (_CUDA, gpu)
+    tensor = _DLTensor(address, *device, len(shape), _TYPE_CODES[kind], bits, 1, (c_int64 * len(shape))(*shape))
     return ctypes.cast(ctypes.pointer(tensor), c_void_p)

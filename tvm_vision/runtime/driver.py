@@ -11,6 +11,9 @@ from typing import Any
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
 _FIRST_VERSIONS = {12: 525, 13: 580}
 _SEMAPHORE_BYTES = 64
+_NON_BLOCKING = 1
+_THREAD_LOCAL_CAPTURE = 1
+_CAPTURE_INVALIDATED = 2
 
 _KEEPING = threading.Lock()
 _kept: dict[int, Any] = {}
@@ -38,19 +41,20 @@ def _check(library: ctypes.CDLL, status: int) -> None:
         raise DriverError(f"the CUDA driver reports: {(message.value or b'unknown error').decode()} ({status})")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: Any) -> None:
+    """Calls a function of the driver API, and raises a `DriverError` if it fails."""
     _check(_library(), getattr(_library(), name)(*arguments))
 
 
 def _device(index: int) -> c_int:
     device = c_int()
-    _call("cuDeviceGet", byref(device), index)
+    call("cuDeviceGet", byref(device), index)
     return device
 
 
 def _attribute(index: int, number: int) -> int:
     value = c_int()
-    _call("cuDeviceGetAttribute", byref(value), number, _device(index))
+    call("cuDeviceGetAttribute", byref(value), number, _device(index))
     return value.value
 
 
@@ -73,30 +77,55 @@ def multiprocessors(index: int) -> int:
     return _attribute(index, _MULTIPROCESSORS)
 
 
-def cuda_version() -> int:
-    """The latest major version of CUDA whose code this driver runs."""
+def cuda_version() -> tuple[int, int]:
+    """The major and minor version of CUDA that this driver is for."""
     version = c_int()
-    _call("cuDriverGetVersion", byref(version))
-    return version.value // 1000
+    call("cuDriverGetVersion", byref(version))
+    return version.value // 1000, version.value % 1000 // 10
 
 
-def first_version(cuda: int) -> str:
-    """The drivers that run the code of a major version of CUDA, in words."""
-    return f"driver {_FIRST_VERSIONS[cuda]} or later" if cuda in _FIRST_VERSIONS else f"a driver for CUDA {cuda}"
+def first_version(cuda: int, minor: int = 0) -> str:
+    """The drivers for a version of CUDA, in words."""
+    if cuda in _FIRST_VERSIONS and not minor:
+        return f"driver {_FIRST_VERSIONS[cuda]} or later"
+    return f"a driver for CUDA {cuda}.{minor} or later"
 
 
 def device_name(index: int) -> str:
     name = ctypes.create_string_buffer(256)
-    _call("cuDeviceGetName", name, len(name), _device(index))
+    call("cuDeviceGetName", name, len(name), _device(index))
     return name.value.decode()
 
 
+def create_stream(index: int) -> int:
+    """A new stream that does not synchronize with the default stream."""
+    stream = c_void_p()
+    with context(index):
+        call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+    return stream.value or 0
+
+
+def capture_has_failed(stream: int) -> bool:
+    """Whether a forbidden call has invalidated the capture of a CUDA graph on the stream."""
+    status = c_int()
+    call("cuStreamIsCapturing", c_void_p(stream), byref(status))
+    return status.value == _CAPTURE_INVALIDATED
+
+
+def restart_capture(stream: int) -> None:
+    """Discards this thread's capture on the stream, valid or not, and begins an empty one."""
+    graph = c_void_p()
+    if not _library().cuStreamEndCapture(c_void_p(stream), byref(graph)):
+        call("cuGraphDestroy", graph)
+    call("cuStreamBeginCapture_v2", c_void_p(stream), _THREAD_LOCAL_CAPTURE)
+
+
 def keep_for_graph(index: int, stream: int, array: Any) -> None:
-    """If a CUDA graph is recording the stream, keeps an array alive until the graph and all its instances are gone."""
-    is_recording, graph, owner = c_int(), c_void_p(), c_void_p()
-    # This fails in a thread that has no context, which cannot have begun a recording either.
+    """If a CUDA graph is capturing the stream, keeps an array alive until the graph and all its instances are gone."""
+    is_capturing, graph, owner = c_int(), c_void_p(), c_void_p()
+    # This fails in a thread that has no context, which cannot have begun a capture either.
     query = _library().cuStreamGetCaptureInfo_v2
-    if query(c_void_p(stream), byref(is_recording), None, byref(graph), None, None) or not is_recording.value:
+    if query(c_void_p(stream), byref(is_capturing), None, byref(graph), None, None) or not is_capturing.value:
         return
     libc = ctypes.CDLL(None)
     libc.malloc.restype = c_void_p
@@ -107,38 +136,39 @@ def keep_for_graph(index: int, stream: int, array: Any) -> None:
         semaphore = c_void_p(address := libc.malloc(_SEMAPHORE_BYTES))
         libc.sem_init(semaphore, 0, 0)
         _kept[address] = array
-    with _context(index):
+    with context(index):
         # The driver's thread must not run Python, least of all while the interpreter shuts down.
-        _call("cuUserObjectCreate", byref(owner), semaphore, libc.sem_post, 1, 1)
-        _call("cuGraphRetainUserObject", graph, owner, 1, 1)
+        call("cuUserObjectCreate", byref(owner), semaphore, libc.sem_post, 1, 1)
+        call("cuGraphRetainUserObject", graph, owner, 1, 1)
 
 
 def download(index: int, pointer: int, size: int, stream: int) -> bytearray:
-    """Waits for the stream, and copies from the device."""
+    """Copies from the device, and synchronizes the stream."""
     data = bytearray(size)
-    with _context(index):
-        _call(
+    with context(index):
+        call(
             "cuMemcpyDtoHAsync_v2",
             (ctypes.c_char * size).from_buffer(data),
             c_void_p(pointer),
             c_size_t(size),
             c_void_p(stream),
         )
-        _call("cuStreamSynchronize", c_void_p(stream))
+        call("cuStreamSynchronize", c_void_p(stream))
     return data
 
 
 @functools.cache
-def _primary_context(index: int) -> c_void_p:
+def primary_context(index: int) -> c_void_p:
     context = c_void_p()
-    _call("cuDevicePrimaryCtxRetain", byref(context), _device(index))
+    call("cuDevicePrimaryCtxRetain", byref(context), _device(index))
     return context
 
 
 @contextmanager
-def _context(index: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", _primary_context(index))
+def context(index: int) -> Iterator[None]:
+    """Makes a device's primary context current in this thread."""
+    call("cuCtxPushCurrent_v2", primary_context(index))
     try:
         yield
     finally:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))

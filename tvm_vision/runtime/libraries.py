@@ -8,16 +8,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm_ffi
+from . import bare_call, driver
+from .place import KEPT_PADDING_BYTES, NEEDS_COMPACT_COPIES, Array, ArrayPlace, NeedsDispatcher, dtype_name
+from .signature import SCRATCH_DTYPE, Shape, check_size
 
-from . import driver
-from .dltensor import describe
-from .place import KEPT_PADDING_BYTES, Array, ArrayPlace, NeedsDispatcher, dtype_name
-from .signature import Shape, check_size
+_NO_STREAM_OR_SCRATCH = bare_call.pack((0, None), [])
 
 
 class NumPyPlace(ArrayPlace):
     library = "NumPy"
+    uses_tvm_ffi = False
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -32,13 +32,12 @@ class NumPyPlace(ArrayPlace):
         check_size(name, array.shape)
         return self._numpy.require(array, array.dtype.newbyteorder("="), "CAE"), dtype
 
-    def export(self, value: Any) -> Any:
-        if type(value) is not self._numpy.ndarray:
-            return value
-        if dtype_name(value.dtype) == "bfloat16":
-            return describe(self.address(value), value.shape, "bfloat16", None)
-        # Only the versioned protocol can export a read-only array.
-        return tvm_ffi.from_dlpack(value.__dlpack__(max_version=(1, 0)))
+    def call(self, native: Callable[..., int], *values: Any) -> int:
+        owners: list[Any] = []
+        packed = bare_call.pack(values, owners)
+        if (outcome := native(_NO_STREAM_OR_SCRATCH + packed)) < NEEDS_COMPACT_COPIES:
+            outcome = native(bare_call.pack((0, self.empty((-outcome,), SCRATCH_DTYPE)), owners) + packed)
+        return outcome
 
     def holds(self, array: Array) -> bool:
         return True
@@ -69,7 +68,8 @@ class TorchPlace(ArrayPlace):
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"expected a tensor on the CPU or a CUDA device, got one on {device}")
         super().__init__(device.index if device.type == "cuda" else None)
-        self._torch, self._device = sys.modules["torch"], device
+        self._torch = sys.modules["torch"]
+        self._device = device
         self._tensor = self.torch_tensor = self._torch.Tensor
 
     def take(self, name: str, array: Any) -> tuple[Array, str]:
@@ -136,7 +136,7 @@ class TorchPlace(ArrayPlace):
 
 
 class CuPyPlace(ArrayPlace):
-    """CuPy's pool knows nothing of CUDA graphs, so what a recorded call allocates is kept for as long as its graph."""
+    """CuPy's pool knows nothing of CUDA graphs, so what a captured call allocates is kept for as long as its graph."""
 
     library = "CuPy"
     gpu: int
@@ -156,8 +156,10 @@ class CuPyPlace(ArrayPlace):
         return self._cupy.cuda.get_current_stream(self.gpu).ptr
 
     def export(self, value: Any) -> Any:
-        # A stream of -1 tells CuPy that no synchronisation is needed.
-        return tvm_ffi.from_dlpack(value.__dlpack__(stream=-1)) if isinstance(value, self._cupy.ndarray) else value
+        if not isinstance(value, self._cupy.ndarray):
+            return value
+        # A stream of -1 tells CuPy not to synchronize.
+        return sys.modules["tvm_ffi"].from_dlpack(value.__dlpack__(stream=-1))
 
     def reshape(self, array: Array, shape: Sequence[Any]) -> Array:
         return self.compact("an argument", array).reshape(shape)
@@ -194,19 +196,21 @@ class CuPyPlace(ArrayPlace):
 
 
 class TvmPlace(ArrayPlace):
-    """TVM has no caching allocator, and freeing GPU memory waits, so each thread and stream keeps its scratch array."""
+    """TVM has no caching allocator and `cudaFree` synchronizes, so each thread and stream keeps its scratch array."""
 
     library = "TVM"
 
-    def __init__(self, device: tvm_ffi.Device) -> None:
+    def __init__(self, device: Any) -> None:
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"expected a tensor on the CPU or a CUDA device, got one on {device}")
         super().__init__(device.index if device.type == "cuda" else None)
-        self._runtime, self._device = importlib.import_module("tvm.runtime"), device
+        self._ffi = sys.modules["tvm_ffi"]
+        self._runtime = importlib.import_module("tvm.runtime")
+        self._device = device
         self._local = threading.local()
 
     def take(self, name: str, array: Any) -> tuple[Array, str]:
-        if not isinstance(array, tvm_ffi.Tensor):
+        if not isinstance(array, self._ffi.Tensor):
             raise self.refuse(name, array)
         if not array.is_contiguous():
             raise ValueError(f"{name}: expected a compact TVM tensor, as TVM makes them, got strides {array.strides}")
@@ -219,10 +223,11 @@ class TvmPlace(ArrayPlace):
         return self.reshape(kept[stream], shape)
 
     def stream(self) -> int:
-        return tvm_ffi.get_raw_stream(self._device)
+        return self._ffi.get_raw_stream(self._device)
 
     def reshape(self, array: Array, shape: Sequence[Any]) -> Array:
-        return tvm_ffi.get_global_func("runtime.TVMTensorCreateView")(array, tvm_ffi.Shape(shape), array.dtype, 0)
+        view = self._ffi.get_global_func("runtime.TVMTensorCreateView")
+        return view(array, self._ffi.Shape(shape), array.dtype, 0)
 
     def leading(self, array: Array, count: int) -> Array:
         return self.reshape(array, (count, *array.shape[2:]))

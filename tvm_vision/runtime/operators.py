@@ -4,13 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import tvm_ffi
-
-from .fit import Gpu, capabilities
-from .manifest import Entry, Manifest, ManifestError, checksum, describe_targets
+from .fit import Gpu
+from .manifest import Entry, Manifest, describe_targets
+from .module import Module
 from .place import ArrayPlace, Runner
 from .places import place_of
-from .runners import MainRunner, NativeRunner
 
 _INT32 = 2**31 - 1
 
@@ -22,11 +20,14 @@ class Operator:
     """
 
     def __init__(self, folder: Path, *builds: Entry) -> None:
-        self._modules = [(entry, _open(folder, entry)) for entry in builds]
+        self._modules = [Module(folder, entry) for entry in builds]
         self.signature = builds[0].signature
-        self.function: tvm_ffi.Function = self._modules[0][1]["main"]
-        """That of the first library. It takes the arguments, the results and the scratch array."""
         self._runners: dict[ArrayPlace, Runner] = {}
+
+    @property
+    def function(self) -> Any:
+        """The first library's `main`, a `tvm_ffi.Function` of the arguments, the results and the scratch array."""
+        return self._modules[0].functions["main"]
 
     def __call__(self, *arguments: Any, **named: Any) -> list[Any]:
         parameters = self.signature.arguments
@@ -46,21 +47,18 @@ class Operator:
             self._runners[place] = self.runner(place)
         return self._runners[place].run(given)
 
-    def runner(self, place: ArrayPlace) -> Any:
-        """A `Runner`, except that a library of format 1 cannot trim its result."""
-        entry, module = self.choose(place.gpu)
-        if entry.is_format_1:
-            return MainRunner(place, entry.signature, module["main"])
-        return NativeRunner(place, entry.signature, module["call"])
+    def runner(self, place: ArrayPlace) -> Runner:
+        return self.choose(place.gpu).runner(place)
 
-    def choose(self, index: int | None) -> tuple[Entry, tvm_ffi.Module]:
+    def choose(self, index: int | None) -> Module:
         """The library for the CUDA device with this number, or for the CPU."""
         gpu = None if index is None else Gpu.at(index)
-        for entry, module in self._modules:
-            if entry.needs.are_met(entry.target, gpu) if gpu else not capabilities(entry.target):
-                return entry, module
-        device, targets = f"cuda:{index} ({gpu})" if gpu else "the CPU", describe_targets(e for e, _ in self._modules)
-        raise ValueError(f"{entry.operator} was not compiled for {device}, only for {targets}")
+        for module in self._modules:
+            if module.entry.needs.are_met(module.entry.target, gpu):
+                return module
+        builds = [module.entry for module in self._modules]
+        device = f"cuda:{index} ({gpu})" if gpu else "the CPU"
+        raise ValueError(f"{builds[0].operator} was not compiled for {device}, only for {describe_targets(builds)}")
 
 
 def load(folder: str | os.PathLike[str]) -> dict[str, Operator]:
@@ -70,13 +68,6 @@ def load(folder: str | os.PathLike[str]) -> dict[str, Operator]:
         folder: The one that holds the manifest. A `ManifestError` says what is wrong with it.
     """
     return {name: Operator(Path(folder), *builds) for name, builds in Manifest.read(Path(folder)).builds.items()}
-
-
-def _open(folder: Path, entry: Entry) -> tvm_ffi.Module:
-    path = folder / entry.library
-    if not os.path.isfile(path) or checksum(path) != entry.sha256:
-        raise ManifestError(f"{path} is missing, or is not the library that the manifest describes")
-    return tvm_ffi.load_module(str(path.absolute()))
 
 
 def _scalar(name: str, value: Any, is_integer: bool) -> int | float:

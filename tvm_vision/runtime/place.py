@@ -1,6 +1,7 @@
 """A place is where arrays live: one library on one device, or a graph that is being built."""
 
 import functools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -16,6 +17,8 @@ NEEDS_COMPACT_COPIES = -2
 _SCALARS = {int, float, bool, type(None)}
 KEPT_PADDING_BYTES = 1 << 16
 """On a GPU a result that is cut short stays in its memory if that is no larger, because a copy would cost a launch."""
+PRECOMPILED_VARIABLE = "TVM_VISION_PRECOMPILED"
+RECORD_VARIABLE = "TVM_VISION_RECORD"
 
 
 class NeedsDispatcher(TypeError):
@@ -32,14 +35,14 @@ class Runner(Protocol):
         """For an operator whose results are lists [1, N] and their length [1]: the list or lists, cut to that."""
 
     def run_counted(self, arguments: Sequence[Any]) -> list[Any]:
-        """As `run`, but it waits for the last result, which is int32 [1], and gives that as an `int`."""
+        """As `run`, but it synchronizes, and gives the last result, which is int32 [1], as an `int`."""
 
 
 class Place(ABC):
     """What a public function needs of the place where its arrays are."""
 
     is_host = False
-    """Whether values can be looked at without waiting for anything."""
+    """Whether values can be read without synchronizing."""
     prefers_scalars = False
     """Whether a few numbers are better sent with a launch than in an array, which would have to be copied."""
     torch_tensor: Any = None
@@ -61,17 +64,23 @@ class Place(ABC):
 
     @abstractmethod
     def to_numpy(self, array: Array) -> Any:
-        """Waits for the GPU."""
+        """Synchronizes."""
 
 
 class ArrayPlace(Place):
     """A library's arrays on one device. It allocates results, and knows the caller's stream."""
 
     library: str
+    uses_tvm_ffi = True
+    """Whether its `call` takes a module's function from tvm-ffi, or from `bare_call`."""
 
     def __init__(self, gpu: int | None) -> None:
         super().__init__()
-        self.gpu, self.is_host, self.prefers_scalars = gpu, gpu is None, gpu is not None
+        self.gpu = gpu
+        self.is_host = gpu is None
+        # Scalars make other variants, and a precompiled folder serves the same ones on every device.
+        is_ahead_of_time = os.environ.get(PRECOMPILED_VARIABLE) or os.environ.get(RECORD_VARIABLE)
+        self.prefers_scalars = not (self.is_host or is_ahead_of_time)
         self.target = "cpu:native" if gpu is None else f"cuda:{driver.architecture(gpu)}"
 
     def __str__(self) -> str:

@@ -26,6 +26,11 @@ def place_of(array: Array, name: str) -> Any:
         return _find(array, name)
 
 
+def register_library(module: str, kind: str, make: Callable[[Any], ArrayPlace]) -> None:
+    """Adds the arrays of the class `kind` in `module`. `make` gives the place of a device."""
+    _LIBRARIES.append((module, kind, make))
+
+
 def _find(array: Array, name: str) -> Any:
     if hasattr(array, "graph_place"):
         return array.graph_place

@@ -5,11 +5,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm_ffi
-
 from . import shutdown
-from .dltensor import describe
-from .place import NEEDS_COMPACT_COPIES, Array, ArrayPlace, dtype_name
+from .place import NEEDS_COMPACT_COPIES, Array, ArrayPlace
 from .signature import Signature
 
 
@@ -17,13 +14,16 @@ class NativeRunner:
     """Allocates the results, and leaves the rest to the module's `call`. Python checks only what that has refused."""
 
     def __init__(self, place: ArrayPlace, signature: Signature, call: Callable[..., int]) -> None:
-        self._place, self._signature, self._native, self._call = place, signature, call, place.enter(call)
+        self._place = place
+        self._signature = signature
+        self._native = call
+        self._call = place.enter(call)
         allocators = [place.allocator(result.dtype) for result in signature.results]
         self._allocate = signature.allocation(allocators)
         self._allocate_list = signature.allocation([*allocators[:-1], None])
 
     def run(self, arguments: Sequence[Any], finish: Callable[[list[Array], int], Any] | None = None) -> Any:
-        """With `finish`, the module is given no array for its last result, and so waits for that and returns it."""
+        """With `finish`, the module is given no array for its last result, so it synchronizes and returns that."""
         shutdown.calls.append(None)
         try:
             if shutdown.has_begun:
@@ -57,27 +57,6 @@ class NativeRunner:
         if outcome < 0:
             raise ValueError(f"the module has refused its arguments, {', '.join(map(_brief, arguments))}")
         return outcome
-
-
-class MainRunner:
-    """For a library of manifest format 1, which has only `main`."""
-
-    def __init__(self, place: ArrayPlace, signature: Signature, main: Callable[..., None]) -> None:
-        self._place, self._signature, self._main = place, signature, main
-
-    def run(self, arguments: Sequence[Any]) -> list[Array]:
-        place = self._place
-        explain(place, self._signature, arguments)
-        plan = self._signature.plan(arguments)
-        results = [place.empty(*kind) for kind in plan.results]
-        values = *compacted(place, self._signature, arguments), *results, place.scratch(*plan.scratch)
-        described = [
-            describe(place.address(v), v.shape, dtype_name(v.dtype), place.gpu) if hasattr(v, "shape") else v
-            for v in values
-        ]
-        with tvm_ffi.use_raw_stream(tvm_ffi.device("cpu" if place.is_host else "cuda", place.gpu or 0), place.stream()):
-            self._main(*described)
-        return results
 
 
 def explain(place: ArrayPlace, signature: Signature, arguments: Sequence[Any]) -> None:

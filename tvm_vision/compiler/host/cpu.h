@@ -49,9 +49,11 @@ void* work(void* argument) {
 int launch(Task run, void* closure, int requested_tasks) {
   long threads;
   if (const char* setting = getenv("TVM_NUM_THREADS")) {
-    char* rest;
-    threads = strtol(setting, &rest, 10);
-    if (*rest || threads < 0 || threads > kMostThreads)
+    // Not strtol: compiled against glibc 2.38 or later, it would keep the module from loading on any older one.
+    const char* rest = setting;
+    for (threads = 0; *rest >= '0' && *rest <= '9' && threads <= kMostThreads; ++rest)
+      threads = threads * 10 + (*rest - '0');
+    if (*rest || threads > kMostThreads)
       return fail("ValueError", "TVM_NUM_THREADS: expected an integer from 1 to %d, got '%s'", kMostThreads, setting);
   } else {
     cpu_set_t cores;

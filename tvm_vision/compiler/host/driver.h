@@ -43,6 +43,7 @@ struct Driver {
   CALL(launch, "cuLaunchKernel", Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
        void**, void**);
   CALL(copy_in, "cuMemcpyHtoDAsync_v2", void*, const void*, size_t, Handle);
+  CALL(fill, "cuMemsetD32Async", void*, unsigned, size_t, Handle);
   CALL(allocate_pinned, "cuMemHostAlloc", void**, size_t, unsigned);
   CALL(synchronise, "cuStreamSynchronize", Handle);
   CALL(capture_info, "cuStreamGetCaptureInfo_v2", Handle, int*, void*, Handle*, void*, void*);

@@ -30,7 +30,7 @@ template <class... Values> Status bad_argument(const char* format, Values... val
 Status status_of(bool is_planned, const Plan& plan) { return is_planned ? kOk : bad_argument("%s", plan.refusal); }
 
 // As in runtime/fit.py. The CPU has the capability 0.
-struct Hardware { int capability, shared_bytes, cuda; };
+struct Hardware { int capability, shared_bytes, cuda, cuda_minor; };
 
 Status inspect(int index, Hardware& gpu) {
   const Driver& driver = Driver::get();
@@ -43,6 +43,7 @@ Status inspect(int index, Hardware& gpu) {
   if (driver.check(error)) return {TVM_VISION_FAILED, last_error};
   gpu.capability = major * 10 + minor;
   gpu.cuda = version / 1000;
+  gpu.cuda_minor = version % 1000 / 10;
   return kOk;
 }
 
@@ -53,8 +54,12 @@ struct Build {
   int last_capability;
 
   bool fits(const Hardware& own) const {
+    const int version = own.cuda * 100 + own.cuda_minor;
+    const bool is_ptx = last_capability >= least.capability + 10;
+    // Before CUDA 13.2, a Jetson Orin runs no machine code but its own.
+    if (own.capability == 87 && version < 1302 && !is_ptx && least.capability != 87) return false;
     return least.capability <= own.capability && own.capability <= last_capability &&
-           least.shared_bytes <= own.shared_bytes && least.cuda <= own.cuda;
+           least.shared_bytes <= own.shared_bytes && least.cuda * 100 + least.cuda_minor <= version;
   }
 };
 
@@ -145,8 +150,9 @@ struct Entry {
       if (builds[i].fits(own)) return load(builds[i], on_device[1 + device]);
     if (device < 0) return refuse(TVM_VISION_NO_CODE, "%s was not compiled for the CPU, only for %s", name, targets);
     return refuse(TVM_VISION_NO_CODE,
-                  "%s was not compiled for cuda:%d (sm_%d, %d KiB of shared memory, a driver for CUDA %d), only for %s",
-                  name, device, own.capability, own.shared_bytes / 1024, own.cuda, targets);
+                  "%s was not compiled for cuda:%d (sm_%d, %d KiB of shared memory, a driver for CUDA %d.%d), "
+                  "only for %s",
+                  name, device, own.capability, own.shared_bytes / 1024, own.cuda, own.cuda_minor, targets);
   }
 };
 }  // namespace

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "driver.h"
@@ -36,12 +37,12 @@ struct Scope {
     current = outer;
   }
 
-  // The CUDA graph that records the stream, if there is one.
+  // The CUDA graph that captures the stream, if there is one.
   Driver::Handle graph() const {
-    int is_recording = 0;
+    int is_capturing = 0;
     Driver::Handle graph = nullptr;
-    if (stream) driver.capture_info(stream, &is_recording, nullptr, &graph, nullptr, nullptr);
-    return is_recording ? graph : nullptr;
+    if (stream) driver.capture_info(stream, &is_capturing, nullptr, &graph, nullptr, nullptr);
+    return is_capturing ? graph : nullptr;
   }
 
   static inline thread_local Scope* current;
@@ -65,7 +66,7 @@ struct Scope {
   bool has_pushed = false;
 };
 
-// Work that is done once. It may be what a CUDA graph cannot record, and still leaves a recording intact.
+// Work that is done once. It may be what a CUDA graph cannot capture, and still leaves a capture intact.
 struct Setup {
   Setup() { pthread_mutex_lock(&mutex), Driver::get().exchange_capture_mode(&mode); }
   ~Setup() { Driver::get().exchange_capture_mode(&mode), pthread_mutex_unlock(&mutex); }
@@ -73,19 +74,57 @@ struct Setup {
   int mode = Driver::kCaptureRelaxed;
 };
 
+// Pinned memory to copy large constants from. The driver synchronizes before it copies much from pageable memory.
+// Buffers are kept for later calls, since freeing one synchronizes too.
+struct Staging {
+  // The driver sends up to kInlineBytes along with the stream's commands. Past kMostBytes in flight, callers wait.
+  static constexpr size_t kInlineBytes = 64 << 10, kMostBytes = 256 << 20, kHeaderBytes = 128;
+
+  // A buffer that no stream is reading, or null.
+  static Staging* take(size_t bytes) {
+    static Staging* first;
+    static size_t total;
+    size_t capacity = kInlineBytes;
+    while (capacity < bytes) capacity *= 2;
+    Setup setup;
+    for (Staging* buffer = first; buffer; buffer = buffer->next)
+      if (buffer->capacity >= bytes && !__atomic_load_n(&buffer->is_in_use, __ATOMIC_ACQUIRE))
+        return buffer->is_in_use = 1, buffer;
+    void* memory;
+    if (total + capacity > kMostBytes) return nullptr;
+    if (Driver::get().allocate_pinned(&memory, kHeaderBytes + capacity, Driver::kPortableAndMapped)) return nullptr;
+    total += capacity;
+    *static_cast<Staging*>(memory) = {1, capacity, first};
+    return first = static_cast<Staging*>(memory);
+  }
+
+  int send(const Scope& scope, void* target, const void* data, size_t bytes) {
+    void* pinned = memcpy(reinterpret_cast<char*>(this) + kHeaderBytes, data, bytes);
+    int error = scope.driver.copy_in(target, pinned, bytes, scope.stream);
+    return error ?: scope.driver.fill(&is_in_use, 0, 1, scope.stream);
+  }
+
+  uint32_t is_in_use;  // The stream clears it after the copy.
+  size_t capacity;
+  Staging* next;
+};
+
 // Copies `data`, which is from malloc, in stream order, and frees it. A CUDA graph keeps it for as long as it lives.
 inline int upload(void* target, void* data, size_t bytes) {
   const Scope& scope = *Scope::current;
-  int error = scope.driver.copy_in(target, data, bytes, scope.stream);
-  if (Driver::Handle graph = scope.graph(), object; graph && !error) {
-    error = scope.driver.create_object(&object, data, free, 1, 1) ?: scope.driver.give_to_graph(graph, object, 1, 1);
+  const Driver& driver = scope.driver;
+  Driver::Handle graph = scope.graph(), object;
+  Staging* staging = graph || bytes <= Staging::kInlineBytes ? nullptr : Staging::take(bytes);
+  int error = staging ? staging->send(scope, target, data, bytes) : driver.copy_in(target, data, bytes, scope.stream);
+  if (graph && !error) {
+    error = driver.create_object(&object, data, free, 1, 1) ?: driver.give_to_graph(graph, object, 1, 1);
   } else {
     free(data);
   }
-  return scope.driver.check(error);
+  return driver.check(error);
 }
 
-// A number in the host's memory that a kernel writes once. Watching it is several microseconds quicker than a copy.
+// A number in the host's memory that a kernel writes once. Polling it is several microseconds quicker than a copy.
 class Mailbox {
  public:
   int open() {
