@@ -6,7 +6,6 @@ import warnings
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 import torchvision
@@ -17,27 +16,11 @@ from tvm.relax.frontend.onnx import onnx_frontend
 import tvm_vision as tv
 from tests.backends import HAS_GPU
 from tests.graphs import CPU, CUDA, RUNNABLE, runner
+from tests.onnx_models import check, onnxruntime_gives, parse
 from tvm_vision.api.call import call
 from tvm_vision.runtime.places import place_of
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import clustered_boxes, scores
-
-
-def parse(text, opset=13):
-    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
-
-
-def onnxruntime_gives(model, *arrays):
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    results = session.run(None, {value.name: a for value, a in zip(session.get_inputs(), arrays, strict=True)})
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def check(model, target, *cases):
-    run = runner(tv.relax.from_onnx(model, target), target)
-    for arrays in cases:
-        assert_same(run(*arrays), onnxruntime_gives(model, *arrays))
-    return run
 
 
 def detections(rng, batch, classes, n):
@@ -279,10 +262,10 @@ def test_sizes_from_the_values_of_tensors(rng):
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ("[head] y = Magic(x)", "the Magic node 'head': .*not implemented"),
+        ("[head] y = Magic(x)", "the Magic node 'head': opset 13 has no such operator"),
         ("y = Relu(absent)", "the Relu node that gives 'y': nothing gives 'absent'"),
         ("m = NonZero(x) k = Squeeze(m) y = Reshape(x, k)", "the Reshape node .* of known rank"),
-        ("[cut] y, z = Split(x, n)", "the Split node 'cut': Dynamic Split"),
+        ("[cut] y = Slice(x, n, n, n)", "the Slice node 'cut': its axes are known only at run time"),
     ],
 )
 def test_a_node_that_cannot_be_imported_is_named(nodes, message, capsys):

@@ -25,7 +25,7 @@ from tvm_vision.runtime.signature import MAX_ELEMENTS, SCRATCH_DTYPE, Parameter,
 from .sizes import Sizes
 
 PENDING = "tvm_vision.call"
-_OPAQUE = 8
+OPAQUE = 8
 """The `op_pattern` of a function that nothing is fused with."""
 
 
@@ -67,6 +67,13 @@ def constant_value(tensor: relax.Expr) -> Any:
     return tensor.value.numpy().item() if isinstance(tensor, tvm.ir.GenericConst) else None
 
 
+def refusal(condition: Expr, message: str) -> tirx.Stmt:
+    """A host statement that raises a `ValueError` if the condition holds."""
+    # TVM would use an asserted condition in every later simplification, which doubles the time to compile.
+    error = tirx.AssertStmt(cast(0, "bool"), tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
+    return tirx.IfThenElse(condition, error, None)
+
+
 def _static_size(arguments: Sequence[Any]) -> int | None:
     tensors = [argument for argument in arguments if isinstance(getattr(argument, "ty", None), relax.TensorType)]
     return size_of([SimpleNamespace(shape=shape_of(tensor)) for tensor in tensors])
@@ -83,7 +90,7 @@ def _lowered(variant: Variant, target: Cpu | Cuda) -> Lowered:
     """The function is marked so that TVM's graph passes neither schedule it nor fuse it."""
     lowered = lower(variant, target.schedule())
     function = _guarded(lowered, variant.operator).without_attr("global_symbol")
-    return Lowered(function.with_attrs({"tirx.is_scheduled": True, "op_pattern": _OPAQUE}), lowered.signature)
+    return Lowered(function.with_attrs({"tirx.is_scheduled": True, "op_pattern": OPAQUE}), lowered.signature)
 
 
 def _converted(parameter: Parameter, value: Any) -> Expr:
@@ -111,10 +118,7 @@ def _guarded(lowered: Lowered, operator: str) -> tirx.PrimFunc:
     function, signature = lowered.function, lowered.signature
     given = [p.ty.shape if tirx.is_buffer_var(p) else p for p in function.params]
     largest = functools.reduce(tirx.max, _extents(signature, Sizes(signature, given)))
-    message = tvm.ir.StringImm(f"{operator}: expected arrays of at most {MAX_ELEMENTS:,} elements")
-    # TVM would bring an asserted condition to bear on every later simplification, which doubles the time to compile.
-    refusal = tirx.AssertStmt(cast(0, "bool"), tvm.ir.StringImm("ValueError"), [message])
-    check = tirx.IfThenElse(largest > MAX_ELEMENTS, refusal, None)
+    check = refusal(largest > MAX_ELEMENTS, f"{operator}: expected arrays of at most {MAX_ELEMENTS:,} elements")
     # Relax expects a function's body to be one block.
     root = s_tir.SBlock([], [], [], "call", tirx.SeqStmt([check, function.body]))
     return function.with_body(s_tir.SBlockRealize([], True, root))

@@ -1,11 +1,12 @@
-"""ONNX's operators where sizes are symbols, as they are around an NMS. TVM's converters lose or refuse such sizes.
+"""ONNX's operators that take sizes, which around an NMS are symbols. TVM's converters lose or refuse such sizes.
 
 A converter takes tensors as `GraphArray`s, and the inputs that give sizes as lists of integers and expressions. It
 returns None for a case that it leaves to TVM.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ import onnx
 from tvm import relax, te, tirx
 
 from tvm_vision.api.graph import GraphArray
-from tvm_vision.api.sort import sorting
-from tvm_vision.language.expr import cast, clamp, select
+from tvm_vision.language.expr import cast, select
 
+from .attributes import Attributes
 from .calls import constant_value
 from .folding import known, simplified
 from .place import RelaxPlace
@@ -37,15 +38,25 @@ def tensor_of(place: RelaxPlace, sizes: np.ndarray) -> relax.Expr:
 
         return te.compute(sizes.shape, element, "sizes")
 
-    return place.builder.emit_te(sizes_tensor, _int64(sizes.flat))
+    return place.builder.emit_te(sizes_tensor, int64s(sizes.flat))
 
 
 def read(place: RelaxPlace, sizes: relax.Expr) -> np.ndarray:
-    """The reverse of `tensor_of`, which waits for the GPU. A size may be negative, and a symbol may not."""
-    if not isinstance(length := place.array(sizes).shape[0], int):
+    """The reverse of `tensor_of`. It synchronizes. A size may be negative and a symbol may not, so they are shifted."""
+    array = place.array(sizes)
+    if not isinstance(length := math.prod(array.shape), int):
         raise ValueError("the number of its sizes is known only at run time")
-    shifted = place.array(relax.op.add(sizes, relax.const(_SHIFT, "int64")))
+    if "int" not in array.dtype:
+        raise ValueError("its scales are known only at run time")
+    wide = place.astype(place.reshape(array, [length]), "int64").value
+    least, most = relax.const(-_SHIFT, "int64"), relax.const(_SHIFT, "int64")
+    shifted = place.array(relax.op.add(relax.op.minimum(relax.op.maximum(wide, least), most), most))
     return known([symbol - _SHIFT for symbol in place.numbers(shifted, length)])
+
+
+def reshaped(tensor: relax.Expr, shape: Sequence[Any]) -> relax.Expr:
+    """In a list of sizes, Relax would take 0 for the input's own size."""
+    return relax.op.reshape(tensor, relax.ShapeExpr(int64s(shape)))
 
 
 def agree(place: RelaxPlace, arrays: Sequence[GraphArray], but: int | None = None) -> list[GraphArray]:
@@ -69,12 +80,13 @@ def _checked(place: RelaxPlace, x: GraphArray, shape: Sizes) -> GraphArray:
     return place.array(place.builder.match_cast(x.value, relax.TensorType(shape, x.dtype)))
 
 
-def _reshape(place: RelaxPlace, attrs: dict[str, Any], x: GraphArray, shape: Sizes) -> relax.Expr:
-    shape = [x.shape[i] if _is(size, 0) and not attrs.get("allowzero") else size for i, size in enumerate(shape)]
+def _reshape(place: RelaxPlace, attrs: Attributes, x: GraphArray, shape: Sizes) -> relax.Expr:
+    copies_zeros = not attrs.get("allowzero")
+    shape = [x.shape[i] if _is(size, 0) and copies_zeros else size for i, size in enumerate(shape)]
     given = [size for size in shape if not _is(size, -1)]
     if not all(_is(size >= 0, 1) for size in given):  # Which size is 0 or -1 is known only at run time.
-        copied = () if attrs.get("allowzero") else x.shape
-        shape = [select(n == 0, copied[i], n) if i < len(copied) else n for i, n in enumerate(_int64(shape))]
+        copied = x.shape if copies_zeros else ()
+        shape = [select(n == 0, copied[i], n) if i < len(copied) else n for i, n in enumerate(int64s(shape))]
         rest = math.prod(x.shape) // tirx.max(-math.prod(shape), 1)
         resolved = tensor_of(place, known([select(size < 0, rest, size) for size in shape]))
         shape = place.numbers(place.array(resolved), len(shape))
@@ -86,64 +98,104 @@ def _reshape(place: RelaxPlace, attrs: dict[str, Any], x: GraphArray, shape: Siz
                 del left[same], given[next(i for i, other in enumerate(given) if other is size)]
         rest = simplified(math.prod(left) // tirx.max(cast(math.prod(given), "int64"), 1))
         shape = [rest if _is(size, -1) else size for size in shape]
-    return relax.op.reshape(x.value, _int64(shape))
+    return reshaped(x.value, shape)
 
 
-def _squeeze(place: RelaxPlace, attrs: dict[str, Any], x: GraphArray, axes: Sizes | None = None) -> relax.Expr | None:
-    if not (axes := attrs.get("axes", axes)):
+def _squeeze(place: RelaxPlace, attrs: Attributes, x: GraphArray, axes: Sizes | None = None) -> relax.Expr | None:
+    if not axes:
         return None
-    gone = {axis % len(x.shape) for axis in axes}
+    gone = {axis % len(x.shape) for axis in constants(axes, "axes")}
     return relax.op.squeeze(_checked(place, x, [1 if i in gone else n for i, n in enumerate(x.shape)]).value, [*gone])
 
 
-def _expand(place: RelaxPlace, attrs: dict[str, Any], x: GraphArray, shape: Sizes) -> relax.Expr:
+def _expand(place: RelaxPlace, attrs: Attributes, x: GraphArray, shape: Sizes) -> relax.Expr:
     shape = [1] * (len(x.shape) - len(shape)) + shape
     for axis, own in enumerate(x.shape, len(shape) - len(x.shape)):
         if _is(shape[axis], 1) or (isinstance(own, int) and own != 1):
             shape[axis] = own
     ends = zip(x.shape, shape[len(shape) - len(x.shape) :], strict=True)
     x = _checked(place, x, [1 if _is(own, 1) else size for own, size in ends])
-    return relax.op.broadcast_to(x.value, _int64(shape))
+    return relax.op.broadcast_to(x.value, int64s(shape))
 
 
-def _constant_of_shape(place: RelaxPlace, attrs: dict[str, Any], shape: Sizes) -> relax.Expr:
+def _constant_of_shape(place: RelaxPlace, attrs: Attributes, shape: Sizes) -> relax.Expr:
     value = onnx.numpy_helper.to_array(attrs["value"]) if "value" in attrs else np.zeros((), "float32")
-    return relax.op.broadcast_to(relax.const(value.reshape(()), value.dtype.name), _int64(shape))
+    return relax.op.broadcast_to(relax.const(value.reshape(()), value.dtype.name), int64s(shape))
 
 
-def _range(place: RelaxPlace, attrs: dict[str, Any], start: Sizes, limit: Sizes, step: Sizes) -> relax.Expr | None:
+def _range(place: RelaxPlace, attrs: Attributes, start: Sizes, limit: Sizes, step: Sizes) -> relax.Expr | None:
     def steps(first: Any, length: Any) -> te.Tensor:
         return te.compute([length], lambda i: first + i * step[0], "steps")
 
     if not isinstance(step[0], int):
         return None
-    return place.builder.emit_te(steps, *_int64([start[0], _length(start[0], limit[0], step[0])]))
+    return place.builder.emit_te(steps, *int64s([start[0], _length(start[0], limit[0], step[0])]))
 
 
-def _slice(place: RelaxPlace, attrs: dict[str, Any], x: GraphArray, *bounds: Sizes | None) -> relax.Expr | None:
-    starts, ends, axes, steps = (*bounds, None, None, None, None)[:4]
-    if starts is None or ends is None or not all(isinstance(n, int) for n in (axes or []) + (steps or [])):
-        return None
+def _slice(
+    place: RelaxPlace,
+    attrs: Attributes,
+    x: GraphArray,
+    starts: Sizes,
+    ends: Sizes,
+    axes: Sequence[Any] | None = None,
+    steps: Sequence[Any] | None = None,
+) -> relax.Expr:
+    axes = constants(axes or range(len(ends)), "axes")
+    steps = constants(steps or [1] * len(ends), "steps")
     firsts, strides, shape = [0] * len(x.shape), [1] * len(x.shape), list(x.shape)
-    for axis, start, end, step in zip(axes or range(len(ends)), starts, ends, steps or [1] * len(ends), strict=True):
-        size, back = shape[axis], int(step < 0)
-        firsts[axis], strides[axis] = _position(start, size, 0, size - back), step
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = shape[axis]
+        back = int(step < 0)
+        firsts[axis] = _position(start, size, 0, size - back)
+        strides[axis] = step
         shape[axis] = _length(firsts[axis], _position(end, size, -back, size - back), step)
 
     def sliced(data: te.Tensor, firsts: Sizes, shape: Sizes) -> te.Tensor:
         return te.compute(shape, lambda *at: data(*(f + i * s for f, i, s in zip(firsts, at, strides, strict=True))))
 
-    return place.builder.emit_te(sliced, x.value, _int64(firsts), _int64(shape))
+    return place.builder.emit_te(sliced, x.value, int64s(firsts), int64s(shape))
+
+
+def _split(place: RelaxPlace, attrs: Attributes, x: GraphArray, lengths: Sizes | None = None) -> relax.Expr:
+    axis = attrs.get("axis", 0)
+    if not lengths:
+        count = attrs.get("num_outputs", attrs["tvm_custom"]["num_outputs"])
+        lengths = [simplified((x.shape[axis] + (count - 1)) // count)] * count  # The slice cuts the last one short.
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return relax.Tuple([_slice(place, attrs, x, [start], [end], [axis]) for start, end in bounds])
 
 
 def _pad(
-    place: RelaxPlace, attrs: dict[str, Any], x: GraphArray, pads: Sizes | None = None, *others: GraphArray | None
+    place: RelaxPlace,
+    attrs: Attributes,
+    x: GraphArray,
+    pads: Sizes,
+    value: GraphArray | None = None,
+    axes: Sizes | None = None,
 ) -> relax.Expr | None:
-    value, axes = (*others, None, None)[:2]
     fill = 0 if value is None else constant_value(value.value)
-    if pads is None or fill is None or axes is not None or attrs.get("mode", b"constant") != b"constant":
+    if attrs.get("mode", b"constant") != b"constant":
         return None
-    rank = len(x.shape)
+    if fill is None:
+        raise ValueError("its constant_value is known only at run time")
+    count = len(pads) // 2
+    return _padded(place, x, constants(axes or range(count), "axes"), pads[:count], pads[count:], fill)
+
+
+def never_empty(place: RelaxPlace, x: GraphArray, axes: Sequence[int], fill: Any) -> relax.Expr:
+    """With one more element along each of `axes` that may be empty."""
+    axes = [axis for axis in axes if not (isinstance(x.shape[axis], int) and x.shape[axis])]
+    return _padded(place, x, axes, [0] * len(axes), [1] * len(axes), fill) if axes else x.value
+
+
+def _padded(
+    place: RelaxPlace, x: GraphArray, axes: Sequence[int], firsts: Sizes, lasts: Sizes, fill: Any
+) -> relax.Expr:
+    before, shape = [0] * len(x.shape), list(x.shape)
+    for axis, first, last in zip(axes, firsts, lasts, strict=True):
+        before[axis] = first
+        shape[axis] = simplified(shape[axis] + first + last)
 
     def padded(data: te.Tensor, before: Sizes, shape: Sizes) -> te.Tensor:
         def element(*index: Any) -> Any:
@@ -153,52 +205,30 @@ def _pad(
 
         return te.compute(shape, element, "padded")
 
-    shape = [simplified(size + pads[i] + pads[rank + i]) for i, size in enumerate(x.shape)]
-    return place.builder.emit_te(padded, x.value, _int64(pads[:rank]), _int64(shape))
+    return place.builder.emit_te(padded, x.value, int64s(before), int64s(shape))
 
 
-def non_zero(place: RelaxPlace, x: GraphArray) -> relax.Expr:
-    """By a stable sort, which puts the places of zeros last. TVM would call NumPy, and give a tensor on the CPU."""
-    shape, emit = x.shape or (1,), place.builder.emit
-    flat = emit(relax.op.reshape(x.value, _int64([math.prod(shape)])))
-    flags = emit(relax.op.astype(relax.op.astype(flat, "bool"), "int32"))
-    count = place.number(place.array(relax.op.sum(relax.op.astype(flags, "int64"), keepdims=True)))
-    order = sorting.argsort(place.array(flags), descending=True)
+def _tile(place: RelaxPlace, attrs: Attributes, x: GraphArray, repeats: Sizes) -> relax.Expr:
+    def tiled(data: te.Tensor, shape: Sizes) -> te.Tensor:
+        return te.compute(shape, lambda *at: data(*(i % size for i, size in zip(at, data.shape, strict=True))))
 
-    def coordinates(places: te.Tensor, shape: Sizes, count: Any) -> te.Tensor:
-        def element(axis: Any, i: Any) -> Any:
-            rest = chosen = cast(places[i], "int64")
-            for own in range(len(shape) - 1, 0, -1):
-                chosen, rest = select(axis <= own, rest % shape[own], chosen), rest // shape[own]
-            return select(axis == 0, rest, chosen)
-
-        return te.compute([len(shape), count], element, "coordinates")
-
-    return place.builder.emit_te(coordinates, order.value, _int64(shape), count)
+    shape = [simplified(size * count) for size, count in zip(x.shape, repeats, strict=True)]
+    return place.builder.emit_te(tiled, x.value, int64s(shape))
 
 
-def gather(place: RelaxPlace, x: GraphArray, indices: GraphArray, axis: int) -> relax.Expr:
-    """An index out of range is held to it. TVM would read out of bounds, and prints a warning for each node."""
-    first = axis % len(x.shape)
-    last = first + len(indices.shape)
-
-    def gathered(data: te.Tensor, chosen: te.Tensor) -> te.Tensor:
-        def element(*at: Any) -> Any:
-            index, size = cast(chosen(*at[first:last]), "int64"), data.shape[first]
-            return data(*at[:first], clamp(select(index < 0, index + size, index), 0, size - 1), *at[last:])
-
-        return te.compute([*data.shape[:first], *chosen.shape, *data.shape[first + 1 :]], element, "gathered")
-
-    return place.builder.emit_te(gathered, x.value, indices.value)
+def _flatten(place: RelaxPlace, attrs: Attributes, x: GraphArray) -> relax.Expr:
+    axis = attrs.get("axis", 1)
+    return reshaped(x.value, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
 
 
-def compress(place: RelaxPlace, x: GraphArray, condition: GraphArray, axis: int | None) -> relax.Expr:
-    data = x if axis is not None else place.array(relax.op.reshape(x.value, _int64([math.prod(x.shape)])))
-    return gather(place, data, place.array(relax.op.squeeze(non_zero(place, condition), [0])), axis or 0)
+def constants(numbers: Sequence[Any], name: str) -> Sequence[int]:
+    if not all(isinstance(number, int) for number in numbers):
+        raise ValueError(f"its {name} are known only at run time")
+    return numbers
 
 
 def _position(index: Any, size: Any, least: Any, most: Any) -> Any:
-    """An end of a slice, counted from the front and held to its range."""
+    """An end of a slice, counted from the front and clamped to its range."""
     index = cast(min(max(index, -_FAR), _FAR) if isinstance(index, int) else index, "int64")
     return simplified(tirx.min(tirx.max(select(index < 0, index + size, index), least), most))
 
@@ -212,17 +242,24 @@ def _is(size: Any, number: int) -> bool:
     return isinstance(size := simplified(size), int) and size == number
 
 
-def _int64(sizes: Any) -> Sizes:
+def int64s(sizes: Any) -> Sizes:
     return [cast(size, "int64") for size in sizes]
 
 
-CONVERTERS: dict[str, tuple[Callable[..., relax.Expr | None], range]] = {
-    "ConstantOfShape": (_constant_of_shape, range(1)),
-    "Expand": (_expand, range(1, 2)),
-    "Pad": (_pad, range(1, 2)),
-    "Range": (_range, range(3)),
-    "Reshape": (_reshape, range(1, 2)),
-    "Slice": (_slice, range(1, 5)),
-    "Squeeze": (_squeeze, range(1, 2)),
+CONVERTERS: dict[str, Callable[..., relax.Expr | None]] = {
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
 }
-"""With the places of the inputs that give sizes."""
+SIZE_INPUTS: dict[str, Container[int]] = {
+    **dict.fromkeys(("Expand", "Reshape", "Split", "Squeeze", "Tile"), (1,)),
+    **{"ConstantOfShape": (0,), "Pad": (1, 3), "Range": (0, 1, 2), "Slice": (1, 2, 3, 4)},
+}
+"""The positions of the inputs that give sizes or axes."""

@@ -76,25 +76,31 @@ def simplified(size: Any) -> Any:
 
 
 def _moved(node: onnx.NodeProto, inputs: list[Any], opset: int) -> list[np.ndarray] | None:
-    """Runs the node on the elements' places in a table."""
+    """Runs the node on the elements' positions in a table."""
     table: list[Any] = []
     for i in range(len(inputs))[_DATA_INPUTS[node.op_type]]:
-        elements, inputs[i] = inputs[i].flat, len(table) + np.arange(inputs[i].size).reshape(inputs[i].shape)
-        table += elements
-    if any(map(is_symbolic, inputs)) or (places := _evaluate(node, inputs, opset)) is None:
+        elements = inputs[i]
+        inputs[i] = len(table) + np.arange(elements.size).reshape(elements.shape)
+        table += elements.flat
+    if any(map(is_symbolic, inputs)) or (positions := _evaluate(node, inputs, opset)) is None:
         return None
-    return [known(np.array(table, object)[place]) for place in places]
+    return [known(np.array(table, object)[position]) for position in positions]
 
 
 def _evaluate(node: onnx.NodeProto, inputs: Sequence[np.ndarray | None], opset: int) -> list[np.ndarray] | None:
-    if node.domain or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+    if node.domain or node.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout")):
         return None
     # One name may stand for two inputs, which `_moved` gives different values.
     alone = onnx.NodeProto()
     alone.CopyFrom(node)
     alone.input[:] = [name and f"input {i}" for i, name in enumerate(node.input)]
+    given = {name: value for name, value in zip(alone.input, inputs, strict=True) if name}
+    # The evaluator heeds the opset only for a graph.
+    ends = ([onnx.ValueInfoProto(name=name) for name in names] for names in (given, node.output))
+    graph = onnx.helper.make_graph([alone], "folded", *ends)
     try:
-        outputs = ReferenceEvaluator(alone, opsets={"": opset}).run(None, dict(zip(alone.input, inputs, strict=True)))
-    except NotImplementedError:
+        with np.errstate(all="ignore"):
+            outputs = ReferenceEvaluator(graph, opsets={"": opset}).run(None, given)
+    except Exception:  # It lacks some cases, and the converter has the better message for a bad node.
         return None
     return [np.asarray(o) for o in outputs] if all(isinstance(o, np.ndarray | np.generic) for o in outputs) else None

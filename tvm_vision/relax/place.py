@@ -22,7 +22,9 @@ class RelaxPlace(GraphPlace):
 
     def __init__(self, builder: relax.BlockBuilder, target: Target | None) -> None:
         super().__init__()
-        self.builder, self._target = builder, target
+        self.builder = builder
+        self.target = target
+        self.is_cuda = target is not None and target.kind.name == "cuda"
 
     def wrap(self, value: Any) -> Any:
         if isinstance(value, tirx.IntImm | tirx.FloatImm):
@@ -50,8 +52,8 @@ class RelaxPlace(GraphPlace):
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
         values = [argument.value if isinstance(argument, GraphArray) else argument for argument in arguments]
-        results = self.builder.emit(make_call(self.builder, variant, values, self._target))
-        count = len(results.ty.fields) - (self._target is not None)
+        results = self.builder.emit(make_call(self.builder, variant, values, self.target))
+        count = len(results.ty.fields) - (self.target is not None)
         return [self.array(relax.TupleGetItem(results, i)) for i in range(count)]
 
     def from_numpy(self, values: np.ndarray) -> GraphArray:
@@ -62,7 +64,7 @@ class RelaxPlace(GraphPlace):
         return self.array(relax.op.memory.view(array.value, [cast(size, "int64") for size in shape]))
 
     def number(self, array: GraphArray) -> tirx.Var:
-        """Reading it waits for the GPU. It must not be negative."""
+        """Reading it synchronizes. It must not be negative."""
         return self.numbers(array, 1)[0]
 
     def numbers(self, array: GraphArray, count: int) -> list[tirx.Var]:
