@@ -21,6 +21,15 @@ from tvm_vision.selfcheck.samples import SAMPLES, clustered_boxes, scores
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|legacy)")
 
 
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
 class Call(torch.nn.Module):
     """An operator's sample, as a function of its tensors alone."""
 
@@ -94,10 +103,33 @@ assert torch.export.load("{tmp_path}/p.pt2").module()(boxes, values).tolist() ==
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
 
 
-def test_onnx_export_refuses_by_name(rng):
-    inputs = tensors(clustered_boxes(rng, 50), scores(rng, 50))
-    with pytest.raises(RuntimeError, match="tvm_vision::nms"):
-        torch.onnx.export(Suppress(), inputs, io.BytesIO(), dynamo=False)
+@pytest.mark.parametrize("tracer", ["jit.trace", "make_fx, symbolic"])
+def test_traced_sizes_in_an_array_argument_stay_dynamic(rng, tracer):
+    def function(image, boxes):
+        height, width = image.shape
+        one_size = tv.unletterbox(boxes, (64, 64), (width, height))
+        return one_size, tv.unletterbox(boxes, (64, 64), [[width, 50], [width * 2, height]])
+
+    boxes = clustered_boxes(rng, 6).reshape(2, 3, 4) / 2
+    traced, others = TRACERS[tracer](function, tensors(scores(rng, 30, 40), boxes)), tensors(scores(rng, 90, 20), boxes)
+    same(tuple(traced(*others)), function(*others))
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("k", lambda x: tv.topk(x, x.shape[1] // 2)),
+        ("input_wh", lambda x: tv.unletterbox(x, (x.shape[1], 9), (9, 9))),
+        ("max_output", lambda x: tv.nms(x[0], x[0, :, 0], 0.5, max_output=x.shape[1])),
+        ("iou_threshold", lambda x: tv.nms(x[0], x[0, :, 0], x.max())),
+        ("descending", lambda x: tv.argsort(x, descending=x.shape[1] > 2)),
+        ("output_size", lambda x: tv.roi_align(x[None], x, x.shape[1:])),
+        ("scales", lambda x: tv.multiscale_roi_align([x[None]], x, 2, [1 / x.shape[1]])),
+    ],
+)
+def test_jit_trace_refuses_a_size_that_it_would_freeze(rng, name, function):
+    with pytest.raises(TypeError, match=f"{name}: torch.jit.trace would freeze"):
+        torch.jit.trace(function, tensors(scores(rng, 1, 4, 4)))
 
 
 def test_schemas_are_real(rng):

@@ -36,8 +36,9 @@ class Node:
     variant: Variant
 
     def run(self, arguments: Sequence[Any]) -> list[GraphArray]:
-        signature, values = self.place.signature(self.variant, len(arguments)), list(arguments)
+        signature = self.place.signature(self.variant, len(arguments))
         signature.check(arguments)
+        values = list(arguments)
         for i, parameter in enumerate(signature.arguments):
             if isinstance(values[i], np.ndarray):
                 check_finite(parameter.called, values[i])
@@ -47,10 +48,10 @@ class Node:
     def run_trimmed(self, arguments: Sequence[Any]) -> GraphArray | list[GraphArray]:
         first, *others, count = self.run(arguments)
         first = self.place.trim(first, count)
-        return [first, *(self.place.reshape(other, first.shape) for other in others)] if others else first
+        return [first, *(self.place.trim_like(other, first) for other in others)] if others else first
 
     def run_counted(self, arguments: Sequence[Any]) -> list[Any]:
-        raise TypeError(f"{self.variant.operator}: a graph cannot wait for a count")
+        raise TypeError(f"{self.variant.operator}: a graph cannot synchronize to read a count")
 
 
 class GraphPlace(Place):
@@ -88,6 +89,10 @@ class GraphPlace(Place):
     @abstractmethod
     def trim(self, array: GraphArray, count: GraphArray) -> GraphArray:
         """A list [1, N], cut to the length in `count` [1]."""
+
+    def trim_like(self, array: GraphArray, trimmed: GraphArray) -> GraphArray:
+        """Another list [1, N], cut to the same length. By default `reshape` may give a view of the first elements."""
+        return self.reshape(array, trimmed.shape)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

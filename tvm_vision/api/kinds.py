@@ -6,9 +6,10 @@ from typing import Annotated, Any
 Array = Annotated[Any, "Array"]
 """A NumPy, PyTorch, CuPy or TVM array, a tensor of a graph, or a list of numbers."""
 Detached = Annotated[Any, "Detached"]
-"""An `Array` that must not require a gradient while autograd is on: the peer's result has one, and ours has none."""
+"""An `Array` that must not require a gradient while autograd is on: torchvision's function is differentiable in it,
+and ours is not."""
 Trimmed = Annotated[Any, "Trimmed"]
-"""An array whose length depends on the data. The call waits for the GPU, so no CUDA graph can hold it."""
+"""An array whose length depends on the data. The call synchronizes, so no CUDA graph can hold it."""
 Constant = Annotated[Any, "Constant"]
 """A small array of numbers. It may be a list or a NumPy array, wherever the other arrays are."""
 Constants = Annotated[Any, "Constants"]

@@ -28,6 +28,22 @@ def is_making_fx() -> bool:
     return bool(proxies and proxies.get_proxy_mode())
 
 
+def holds(value: Any, kinds: Any) -> bool:
+    """Whether a value is of one of some types, or is a nested list that has such an item."""
+    if isinstance(value, (list, tuple)):
+        return any(holds(item, kinds) for item in value)
+    return isinstance(value, kinds)
+
+
+def refuse_frozen(name: str, value: Any) -> None:
+    """For an argument that is numbers. `torch.jit.trace` gives sizes as tensors, and would record only their values."""
+    if is_jit_tracing() and holds(value, sys.modules["torch"].Tensor):
+        raise TypeError(
+            f"{name}: torch.jit.trace would freeze this size or tensor at its present value; use torch.export to keep "
+            "it dynamic, or pass a Python number"
+        )
+
+
 def untraced(function: Function) -> Function:
     """A decorator for a function that no graph can hold.
 

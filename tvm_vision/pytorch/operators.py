@@ -1,14 +1,17 @@
 """Registering each public function with PyTorch, and calling it through the dispatcher."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from tvm_vision.api import OPERATORS, checks
 from tvm_vision.api.graph import first_leaf, map_leaves
 from tvm_vision.api.kinds import Trimmed
+from tvm_vision.api.untraced import refuse_frozen
 from tvm_vision.results import Rescored, Sorted
 
 from .schema import Schema
@@ -25,6 +28,8 @@ def dispatch(name: str, function: Callable[..., Any], arguments: tuple[Any, ...]
     is_bound = len(given) == len(arguments) + len(options) and set(given) <= set(schema.parameters)
     if not (is_bound and isinstance(first, torch.Tensor)):
         return _outside_the_graph(function, arguments, options)
+    if torch.jit.is_tracing():
+        _check_jit_trace(name, schema, given)
     for key in schema.detached:
         checks.detached(key, given.get(key))
     values = schema.to_schema(given, first.device)
@@ -32,6 +37,17 @@ def dispatch(name: str, function: Callable[..., Any], arguments: tuple[Any, ...]
         values = {key: map_leaves(_detached, value) for key, value in values.items()}
     results = getattr(torch.ops.tvm_vision, name).default(**values)
     return schema.results(*results) if schema.is_named else results
+
+
+def _check_jit_trace(name: str, schema: Schema, given: dict[str, Any]) -> None:
+    if _is_exporting_onnx():
+        raise RuntimeError(f"tvm_vision::{name} needs the torch.export-based ONNX exporter: pass dynamo=True")
+    for key in schema.numbers:
+        refuse_frozen(key, given.get(key))
+
+
+def _is_exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def _detached(value: Any) -> Any:
@@ -49,14 +65,29 @@ def _run(name: str, *arguments: Any, **named: Any) -> Any:
 
 
 def _describe(name: str, *arguments: Any, **named: Any) -> Any:
+    return _trace(ShapePlace, name, arguments, named)
+
+
+def _functionalize(name: str, mode: Any, operator: Any, types: Any, arguments: Any, named: Any) -> Any:
+    """The ONNX exporter's last trace passes through here, and takes no translations but its caller's."""
+    if not _is_exporting_onnx():
+        return mode.__torch_dispatch__(operator, types, arguments, named)
+    from .onnx_export import OnnxPlace  # The onnx package is an extra.
+
+    with mode:
+        return _trace(OnnxPlace, name, arguments, named)
+
+
+def _trace(kind: type[ShapePlace], name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     values = _SCHEMAS[name].from_schema(arguments, named)
-    results = ShapePlace(first_leaf(arguments).device).trace(OPERATORS[name], (), values)
+    results = kind(first_leaf(arguments).device).trace(OPERATORS[name], (), values)
     return tuple(results) if isinstance(results, tuple) else results
 
 
 def _remember_order(name: str, ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
     given = _SCHEMAS[name].from_schema(inputs, {})
-    ctx.shape, ctx.axis = given["x"].shape, given["axis"] if given["dim"] is None else given["dim"]
+    ctx.shape = given["x"].shape
+    ctx.axis = given["axis"] if given["dim"] is None else given["dim"]
     ctx.save_for_backward(output[1])
 
 
@@ -67,7 +98,8 @@ def _unsort(ctx: Any, gradient: torch.Tensor, _: Any) -> tuple[torch.Tensor | No
 
 
 def _register(name: str, schema: Schema) -> None:
-    qualified, tags = f"tvm_vision::{name}", [torch.Tag.pt2_compliant_tag]
+    qualified = f"tvm_vision::{name}"
+    tags = [torch.Tag.pt2_compliant_tag]
     if schema.results in (Trimmed, Rescored):
         tags += [
             getattr(torch.Tag, tag) for tag in ("dynamic_output_shape", "cudagraph_unsafe") if hasattr(torch.Tag, tag)
@@ -75,6 +107,7 @@ def _register(name: str, schema: Schema) -> None:
     torch.library.define(qualified, str(schema), tags=tags)
     torch.library.impl(qualified, ("cpu", "cuda"), functools.partial(_run, name))
     torch.library.register_fake(qualified, functools.partial(_describe, name))
+    torch.library.register_torch_dispatch(qualified, FunctionalTensorMode, functools.partial(_functionalize, name))
     if schema.results is Sorted:
         torch.library.register_autograd(qualified, _unsort, setup_context=functools.partial(_remember_order, name))
 

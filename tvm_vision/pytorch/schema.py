@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from tvm_vision.api import checks, kinds
+from tvm_vision.api.untraced import holds
 
 _TYPES: dict[Any, tuple[str, str]] = {
     kinds.Array: ("array", "Tensor"),
@@ -55,6 +56,7 @@ class Schema:
         self.records = {p.name: p.annotation for p in parameters if _is_record(p.annotation)}
         self.detached = [p.name for p in parameters if p.annotation in (kinds.Detached, Sequence[kinds.Detached])]
         self.arguments = [argument for parameter in parameters for argument in _arguments(parameter)]
+        self.numbers = [argument.name for argument in self.arguments if not argument.declaration.startswith("Tensor")]
         self.results = function.__annotations__["return"]
         self.is_named = hasattr(self.results, "_fields")
 
@@ -137,5 +139,17 @@ def _tensor(value: Any, device: torch.device, may_move: bool) -> torch.Tensor:
         return value.to(device) if may_move else value
     if not isinstance(value, (list, tuple)):
         return torch.as_tensor(value).to(device)
+    if holds(value, (torch.Tensor, torch.SymInt, torch.SymFloat)):
+        return _stacked(value, device)
     tensor = torch.tensor(value, device=device)
     return torch.tensor(value, dtype=torch.float64, device=device) if tensor.is_floating_point() else tensor
+
+
+def _stacked(value: Any, device: torch.device) -> torch.Tensor:
+    """For a list with traced sizes in it, which `torch.tensor` would freeze at their present values."""
+    if isinstance(value, (list, tuple)):
+        return torch.stack([_stacked(item, device) for item in value])
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    is_real = isinstance(value, (float, np.floating, torch.SymFloat))
+    return torch.scalar_tensor(value, dtype=torch.float64 if is_real else torch.int64, device=device)

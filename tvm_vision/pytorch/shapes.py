@@ -12,16 +12,23 @@ from tvm_vision.runtime.place import dtype_name
 from tvm_vision.runtime.signature import MAX_ELEMENTS, Signature, evaluate
 
 
+class _Shape(tuple[Any, ...]):
+    """A tuple compares its items before its length, which PyTorch cannot do for a size that depends on data."""
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, tuple) and len(self) == len(other) and tuple(self) == tuple(other)
+
+
 class ShapePlace(GraphPlace):
     noun = "a PyTorch tensor"
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device = device
+        self.device = device
 
     def wrap(self, value: Any) -> Any:
         is_tensor = isinstance(value, torch.Tensor)
-        return GraphArray(self, value, tuple(value.shape), dtype_name(value.dtype)) if is_tensor else value
+        return GraphArray(self, value, _Shape(value.shape), dtype_name(value.dtype)) if is_tensor else value
 
     def signature(self, variant: Variant, argument_count: int) -> Signature:
         from tvm_vision.compiler.lower import interface  # A saved program whose modules are cached runs without TVM.
@@ -29,10 +36,15 @@ class ShapePlace(GraphPlace):
         return interface(variant)
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
-        signature, names = self.signature(variant, len(arguments)), {"min": _lesser, "max": torch.sym_max}
+        signature = self.signature(variant, len(arguments))
+        shapes = self.result_shapes(signature, arguments)
+        return [self._empty(shape, result.dtype) for shape, result in zip(shapes, signature.results, strict=True)]
+
+    def result_shapes(self, signature: Signature, arguments: Sequence[Any]) -> list[list[Any]]:
+        names = {"min": _lesser, "max": torch.sym_max}
         for name, (number, axis) in signature.symbols().items():
             names[name] = arguments[number] if axis is None else arguments[number].shape[axis]
-        return [self._empty([evaluate(size, names) for size in r.shape or ()], r.dtype) for r in signature.results]
+        return [[evaluate(size, names) for size in result.shape or ()] for result in signature.results]
 
     def trim(self, array: GraphArray, count: GraphArray) -> GraphArray:
         return self._empty([torch.library.get_ctx().new_dynamic_size()], array.dtype)
@@ -44,7 +56,7 @@ class ShapePlace(GraphPlace):
         return self._empty(shape, array.dtype)
 
     def _empty(self, shape: Sequence[Any], dtype: str) -> GraphArray:
-        return self.wrap(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device))
+        return self.wrap(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device))
 
 
 def _lesser(a: Any, b: Any) -> Any:
