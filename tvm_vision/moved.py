@@ -23,6 +23,7 @@ _HOMES: dict[str, dict[str, tuple[str, ...]]] = {
     "api.training": {"public": ("train_cascade",)},
     "api.yolo": {"public": ("region", "unletterbox", "yolo_detect", "yolov8_detect", "yolox_detect")},
     "detect.cascade_model": {"detect.cascade.model": ("Feature", "Node", "Rectangle", "Stage")},
+    "pytorch.detectors.module": {"pytorch.torchvision_models": ("Accelerated",), "pytorch": ("accelerate",)},
     "reference.cascade": {"reference": ("cascade_detect", "cascade_detect_batch")},
     "reference.haar": {"reference": ("best_stumps", "haar_feature_set", "haar_features", "integral_image")},
     "reference.heads": {

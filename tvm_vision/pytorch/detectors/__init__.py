@@ -1,5 +1,3 @@
-"""torchvision's detectors, with our operators in place of everything that surrounds their layers."""
-
-from .module import accelerate
+from tvm_vision.pytorch.acceleration import accelerate
 
 __all__ = ["accelerate"]
