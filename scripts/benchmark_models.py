@@ -2,25 +2,20 @@
 
 import argparse
 import gc
-import importlib
 import json
-import statistics
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import model_builders
 import torch
+from benchmarks.timing import Call, interleaved_medians
 from torchvision.ops import box_iou
 
 from tvm_vision.pytorch import accelerate
 
-Call = Callable[[], Any]
-
 HEADINGS = {
     "detections": "Detections",
-    "agree": "The same",
+    "agree": "Matching",
     "stock": "Stock",
     "layers": "Layers alone",
     "ours": "Ours",
@@ -35,23 +30,22 @@ _LEAST_AGREEMENT = 0.9
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peers", type=Path, metavar="FOLDER", help="a package whose `models` builds the detectors")
     parser.add_argument("names", nargs="*", help="time only these models")
     parser.add_argument("--cpu", action="store_true", help="time them on the CPU instead")
-    parser.add_argument("--calls", type=int, default=20, help="how many calls each median is of")
+    parser.add_argument("--calls", type=int, default=20, help="the number of calls behind each median")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     args = parser.parse_args()
     if not (args.cpu or torch.cuda.is_available()):
         sys.exit("PyTorch sees no CUDA device: try --cpu")
-    sys.path.insert(0, str(args.peers.resolve().parent))
-    models = importlib.import_module(f"{args.peers.resolve().name}.models")
-    if unknown := set(args.names) - set(models.FAMILIES):
-        sys.exit(f"unknown model {min(unknown)!r}; they are: {', '.join(models.FAMILIES)}")
+    if unknown := set(args.names) - set(model_builders.FAMILIES):
+        sys.exit(f"unknown model {min(unknown)!r}; they are: {', '.join(model_builders.FAMILIES)}")
     torch.backends.cudnn.benchmark = True
-    device, rows = "cpu" if args.cpu else "cuda", {}
-    for name in args.names or models.FAMILIES:
+    device = "cpu" if args.cpu else "cuda"
+    image = model_builders.random_image().to(device)
+    rows = {}
+    for name in args.names or model_builders.FAMILIES:
         print(f"measuring {name}", file=sys.stderr, flush=True)
-        rows[name] = measure(models, models.build(name, device=device), models.random_image().to(device), args.calls)
+        rows[name] = measure(model_builders.build(name, device), image, args.calls)
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1) + "\n")
     print(table(rows))
@@ -59,13 +53,15 @@ def main() -> int:
 
 
 @torch.inference_mode()
-def measure(models: Any, model: torch.nn.Module, image: torch.Tensor, calls: int) -> dict[str, float]:
+def measure(model: torch.nn.Module, image: torch.Tensor, calls: int) -> dict[str, float]:
     """`agree` counts the stock detections that ours has too, in the worse of its modes."""
-    (expected,), wait = model([image]), torch.cuda.synchronize if image.is_cuda else lambda: None
-    fast, layers = accelerate(model), models.layers_only(model, image)
+    synchronize = torch.cuda.synchronize if image.is_cuda else torch.cpu.synchronize
+    (expected,) = model([image])
+    fast = accelerate(model)
+    layers = model_builders.layers_only(model, image)
     row: dict[str, float] = {"detections": len(expected["boxes"]), "agree": agreement(fast([image])[0], expected)}
     eager = {"stock": lambda: model([image]), "layers": layers, "ours": lambda: fast([image])}
-    row |= _milliseconds(eager, wait, calls)
+    row |= _milliseconds(eager, synchronize, calls)
     if not image.is_cuda:
         return row
     graphed = accelerate(model, cuda_graph=True)
@@ -74,7 +70,8 @@ def measure(models: Any, model: torch.nn.Module, image: torch.Tensor, calls: int
     row["agree"] = min(row["agree"], agreement(graphed([image])[0], expected))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         layers()
-    return row | _milliseconds({"layers_graph": graph.replay, "ours_graph": lambda: graphed([image])}, wait, calls)
+    in_graphs = {"layers_graph": graph.replay, "ours_graph": lambda: graphed([image])}
+    return row | _milliseconds(in_graphs, synchronize, calls)
 
 
 def agreement(found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> int:
@@ -101,16 +98,8 @@ def table(rows: dict[str, dict[str, float]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _milliseconds(calls: dict[str, Call], wait: Call, repeats: int) -> dict[str, float]:
-    """The median of each call and the wait after it. They take turns, so that a drift in speed touches all alike."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(repeats + 1):
-        for name, call in calls.items():
-            start = time.perf_counter()
-            call()
-            wait()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(spent[1:]) * 1e3 for name, spent in times.items()}
+def _milliseconds(calls: dict[str, Call], synchronize: Call, repeats: int) -> dict[str, float]:
+    return {name: latency / 1e3 for name, latency in interleaved_medians(calls, synchronize, repeats).items()}
 
 
 def _megabytes(call: Call, is_capturing: bool = False) -> int:
