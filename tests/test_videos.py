@@ -90,8 +90,8 @@ def test_one_changed_bit_shows_in_a_checksum(detect_with, tmp_path):
 
 
 def _joined(folder):
-    data = make(folder / "part.ts", "libx264").read_bytes()
-    (folder / "joined.ts").write_bytes(data * 2)
+    parts = [make(folder / "part.ts", "libx264", size=size).read_bytes() for size in ((96, 48), (80, 64))]
+    (folder / "joined.ts").write_bytes(b"".join(parts))
     return folder / "joined.ts"
 
 
