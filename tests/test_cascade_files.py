@@ -247,3 +247,12 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     with full_disk(100), pytest.raises(OSError, match=r"File too large: .*saved\.xml"):
         EXPECTED.save(tmp_path / "saved.xml")
     assert [tv.Cascade.load(path) for path in tmp_path.iterdir()] == [EXPECTED]
+
+
+def test_saving_replaces_a_cascade_and_no_other_file(tmp_path):
+    (cascade := tmp_path / "opencv.xml").write_text(OLD)
+    (labels := tmp_path / "labels.xml").write_text("<annotation/>")
+    EXPECTED.save(cascade)
+    with pytest.raises(FileExistsError, match=r"labels\.xml is not a cascade"):
+        EXPECTED.save(labels)
+    assert ("<featureType>" in cascade.read_text(), labels.read_text()) == (True, "<annotation/>")

@@ -12,7 +12,8 @@ import pytest
 from tests.commands import bright_part, contents, strict_json
 from tests.disks import full_disk
 from tests.videos import BOXES, FRAMES, make, packet_starts, remux, shown
-from tvm_vision.cli.video import Video, packets, reader
+from tvm_vision.cli import search
+from tvm_vision.cli.video import Video
 
 pytest_plugins = ["tests.commands"]
 
@@ -182,7 +183,7 @@ def test_colours_follow_the_matrix_that_a_video_names(detect_with, tmp_path, sta
         container.mux([*stream.encode(frame.reformat(format="yuv420p", dst_colorspace=space)), *stream.encode(None)])
     detect_with(tmp_path / "a.mp4", "-o", tmp_path)
     for name in ("a.mp4", "a.detections.mp4"):
-        with Video(tmp_path / name) as video:
+        with Video(tmp_path / name, 32 * 32 * 4) as video:
             np.testing.assert_allclose(next(iter(video)).pixels[9, 9], colour, atol=5)
 
 
@@ -218,8 +219,7 @@ def test_other_files_are_named(detect_with, tmp_path, monkeypatch):
         frame.rate = 8000
         container.mux(container.add_stream("pcm_s16le", 8000, layout="mono").encode(frame))
     make(tmp_path / "large.mp4", "libx264")
-    for module in (packets, reader):
-        monkeypatch.setattr(module, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(search, "MAX_PIXELS", 1000)
     causes = {
         "text.mp4": "not a video",
         "empty.avi": "not a video",

@@ -27,10 +27,16 @@ def is_video(path: Path) -> bool:
     return bool(_VIDEO.fullmatch(path.suffix))
 
 
+def result_suffix(source: Path) -> str:
+    if is_video(source):
+        return ".mp4"
+    return ".jpg" if source.suffix.lower() in (".jpg", ".jpeg", ".jfif") else ".png"
+
+
 def result_names(source: Path) -> Iterator[str]:
-    """What the drawn copy of an image may be called, best first."""
-    suffix = ".jpg" if source.suffix.lower() in (".jpg", ".jpeg", ".jfif") else ".mp4" if is_video(source) else ".png"
-    return (f"{source.stem}.detections{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
+    """What the drawn copy may be called, best first."""
+    stem, suffix = source.stem, result_suffix(source)
+    return (f"{stem}.detections{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
 
 
 def _source_of(path: Path) -> str | None:

@@ -14,7 +14,7 @@ from tvm_vision.writing import commit, locked, temporary
 
 from .detectors import Detection
 from .drawing import draw
-from .folders import is_video, result_names
+from .folders import is_video, result_names, result_suffix
 from .messages import cause
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Gallery:
     def _add(self, source: Path, write: Callable[[Path], bool], supersedes: Callable[[Path], bool]) -> Path | None:
         """The name is chosen last, under the folder's lock, since another run may be writing here too."""
         try:
-            with temporary(self._folder / f".draft{Path(next(result_names(source))).suffix}") as partial:
+            with temporary(self._folder / f".draft{result_suffix(source)}") as partial:
                 if not write(partial):
                     return None
                 with locked(self._folder):

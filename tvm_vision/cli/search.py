@@ -13,7 +13,7 @@ from .coco import CocoResults
 from .detectors import Detection, Detector
 from .folders import is_video
 from .gallery import Gallery
-from .images import read_image
+from .images import MAX_PIXELS, read_image
 from .messages import cause, printable
 from .records import as_json, as_rows
 
@@ -44,7 +44,7 @@ class Search:
     def _video(self, path: Path) -> None:
         from .video import Video
 
-        with Video(path) as video:
+        with Video(path, MAX_PIXELS) as video:
             results = self._frames(path, video)
             if self.gallery:
                 self._announce(self.gallery.add_video(path, video, results))

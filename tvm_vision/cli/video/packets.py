@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import av
 
-from tvm_vision.cli.images import MAX_PIXELS
-
 from .framing import is_intact
 
 _RESYNCHRONIZING = "asf", "flv", "matroska,webm", "ogg"
@@ -29,7 +27,6 @@ def open_container(path: Path) -> av.container.InputContainer:
     """Neither a name that looks like a URL nor a playlist under a video's name can reach the network."""
     # `genpts` would invent timestamps in decoding order for an AVI with B-frames.
     options = {"protocol_whitelist": "file", "fflags": "-genpts", "flv_full_metadata": "1"}
-    options["max_pixels"] = str(MAX_PIXELS)
     try:
         return av.open(f"file:{path}", options=options, metadata_errors="replace")
     except av.FFmpegError as error:
@@ -61,26 +58,26 @@ def survey(path: Path) -> Survey:
         stream = video_stream(container)
         # The AVI demuxer skips damaged chunks in silence, but its index lists them.
         indexed = len(stream.index_entries) if demuxer == "avi" else 0
-        is_whole = not _has_complaint(log, demuxer) and is_intact(path, demuxer, container.metadata)
-        count, is_complete = _count_sound_packets(container, stream, log)
+        is_whole = not _has_logged_damage(log, demuxer) and is_intact(path, demuxer, container.metadata)
+        count, is_complete = _count_until_damage(container, stream, log)
     return Survey(count, is_whole and is_complete and count >= indexed)
 
 
-def _count_sound_packets(container: av.container.InputContainer, stream: av.VideoStream, log: list) -> tuple[int, bool]:
+def _count_until_damage(container: av.container.InputContainer, stream: av.VideoStream, log: list) -> tuple[int, bool]:
     """The video packets before the first sign of damage, and whether the end came without one."""
     demuxer = container.format.name
     count = 0
-    jump = None
+    jump = None  # The packet at which a transport stream's continuity counter jumped.
     try:
         for packet in packets_of(container):
             is_video = packet.stream is stream
-            if _has_complaint(log, demuxer) or (packet.is_corrupt and not (is_video and demuxer == "mpegts")):
+            if _has_logged_damage(log, demuxer) or (packet.is_corrupt and not (is_video and demuxer == "mpegts")):
                 return count, False
             if not is_video:
                 continue
             if stream.codec_context.name == "hevc" and _HOLE.search(packet):
                 return count, False
-            # A transport stream's continuity counter also jumps where two were joined, just before a keyframe.
+            # It also jumps where two whole streams were joined. A keyframe then follows within two packets.
             if packet.is_corrupt:
                 jump = count
             elif packet.is_keyframe:
@@ -90,10 +87,10 @@ def _count_sound_packets(container: av.container.InputContainer, stream: av.Vide
             count += 1
     except av.FFmpegError:
         return count, False
-    return count, jump is None and not _has_complaint(log, demuxer)
+    return count, jump is None and not _has_logged_damage(log, demuxer)
 
 
-def _has_complaint(log: list, demuxer: str) -> bool:
+def _has_logged_damage(log: list, demuxer: str) -> bool:
     """Since the last call."""
     names = [name for _, name, _ in log]
     log.clear()

@@ -9,11 +9,9 @@ from typing import NamedTuple, Self
 import av
 import numpy as np
 
-from tvm_vision.cli.images import MAX_PIXELS
-
 from .packets import open_container, packets_of, survey, video_stream
 
-_USUAL_RATE = Fraction(25)
+_DEFAULT_RATE = Fraction(25)
 
 
 class Frame(NamedTuple):
@@ -29,13 +27,14 @@ class Frame(NamedTuple):
 class Video:
     """Iterating gives the frames before any damage. `check` then says whether there was some."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, max_pixels: int) -> None:
+        self._max_pixels = max_pixels
         self.expected_frames, self._is_whole = survey(path)
         self._container = open_container(path)
         self._stream = video_stream(self._container)
         self.frames_read = 0
         self.time_base: Fraction = self._stream.time_base
-        self.rate: Fraction = self._stream.guessed_rate or _USUAL_RATE
+        self.rate: Fraction = self._stream.guessed_rate or _DEFAULT_RATE
 
     def __enter__(self) -> Self:
         return self
@@ -52,10 +51,10 @@ class Video:
             raise ValueError(f"damaged or cut off: {self.frames_read} of its frames could be read")
 
     def __iter__(self) -> Iterator[Frame]:
-        usual_duration = max(round(1 / (self.rate * self.time_base)), 1)
+        default_duration = max(round(1 / (self.rate * self.time_base)), 1)
         clock = _Clock()
         for frame in self._decode():
-            duration = frame.duration if frame.duration > 0 else usual_duration
+            duration = frame.duration if frame.duration > 0 else default_duration
             pixels, is_sideways = _upright(frame)
             ratio = self._stream.sample_aspect_ratio or Fraction(1)
             self.frames_read += 1
@@ -68,13 +67,13 @@ class Video:
 
     def _decode(self) -> Iterator[av.VideoFrame]:
         decoder = self._stream.codec_context
-        if decoder.width * decoder.height > MAX_PIXELS:
-            raise ValueError(f"its frames are larger than the limit of {MAX_PIXELS:,} pixels")
+        if decoder.width * decoder.height > self._max_pixels:
+            raise ValueError(f"its frames are larger than the limit of {self._max_pixels:,} pixels")
         decoder.thread_count = 1  # With more, errors in the last frames are lost.
         # "explode" makes errors of what would be concealed. H.264 marks such frames instead, and with "explode" it
         # would also fail where an open GOP was cut.
         checks = "crccheck" if decoder.name == "h264" else "crccheck+explode"
-        decoder.options = {"err_detect": checks, "max_pixels": str(MAX_PIXELS)}
+        decoder.options = {"err_detect": checks, "max_pixels": str(self._max_pixels)}
         packets = itertools.islice(packets_of(self._container, self._stream), self.expected_frames)
         has_begun = False  # A recording may start between keyframes. What comes before the first is not damage.
         for packet in itertools.chain(packets, [None]):
