@@ -199,7 +199,7 @@ def test_a_failed_run_leaves_the_earlier_copy(detect_with, tmp_path):
     before = contents(out)
     assert [result["image_id"] for result in strict_json(before["r.json"])][:2] == ["a.mkv#0", "a.mkv#1"]
     assert (detect_with(*arguments, find=terminated_midway)[0], contents(out)) == (143, before)
-    for capacity in (10, 2000, len(before["a.detections.mp4"]) - 10):
+    for capacity in (10, 2000, len(before["a.detections.mp4"]) - 500):  # The last fails in the index, at the end.
         with full_disk(capacity):
             status, _, errors = detect_with(*arguments[:3])
         assert (status, errors) == (1, [f"tvm-vision: {path}: cannot write its copy to {out}: File too large"])
