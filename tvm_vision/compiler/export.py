@@ -4,8 +4,10 @@ Everything is built in a temporary folder. Then, under the folder's lock, its ma
 that two commands can write to one folder at once.
 """
 
+import contextlib
 import errno
 import functools
+import itertools
 import os
 import tempfile
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -29,6 +31,7 @@ from .variant import Variant
 from .workers import worker_pool
 
 LOADER = "tvm_vision_runtime"
+_C_FILES = c_header.FILE_NAME, c_library.RELAY_HEADER, c_library.FILE_NAME
 _TYPICAL_SIZES = {"small": 1 << 12, "medium": 1 << 19, "large": 1 << 24}
 
 
@@ -80,8 +83,7 @@ def _add(old: Manifest, built: Sequence[tuple[str, Entry]], folder: Path, work: 
     pool.submit(c_library.write, manifest, c_folder, linked_names).result()
     files |= {path.name: path for path in c_folder.iterdir()}
     files |= _loader_files()
-    # A command that was killed while it renamed its files has left some that no manifest lists.
-    _check_replaceable(old, folder, [name for name in files if not _is_copy(folder / name, files[name])])
+    _check_replaceable(old, folder, files)
     files[FILE_NAME] = work / FILE_NAME
     files[FILE_NAME].write_bytes(manifest.encode())
     install({folder / name: source for name, source in files.items()})
@@ -89,12 +91,20 @@ def _add(old: Manifest, built: Sequence[tuple[str, Entry]], folder: Path, work: 
 
 def _check_destination(folder: Path, variants: Mapping[str, Variant], targets: Sequence[Target]) -> None:
     """Raises now what would otherwise come only after compiling."""
-    _checked_manifest(folder, variants, targets)
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(nearest))
     if not os.access(nearest, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(nearest))
+    names = list(map(str, targets))
+    with locked(folder) if folder.exists() else contextlib.nullcontext():
+        manifest = _checked_manifest(folder, variants, targets)
+        files = [
+            _stem(manifest, name, target, names) + suffix
+            for name, target in itertools.product(variants, names)
+            for suffix in (".so", ".cu" if capabilities(target) else ".ll")
+        ]
+        _check_replaceable(manifest, folder, [*files, *_C_FILES, *_loader_files()])
     for target in targets:
         target.require_tools()
 
@@ -149,7 +159,7 @@ def _own_files(manifest: Manifest, folder: Path) -> set[str]:
     if manifest.builds:
         own.update(_loader_files())
     if manifest.native.builds:
-        own.update((c_header.FILE_NAME, c_library.RELAY_HEADER, c_library.FILE_NAME))
+        own.update(_C_FILES)
         own.update(path.name for path in folder.glob(f"{c_library.FILE_NAME}.{'[0-9a-f]' * 8}"))
     return own
 
@@ -157,10 +167,6 @@ def _own_files(manifest: Manifest, folder: Path) -> set[str]:
 @functools.cache
 def _loader_files() -> dict[str, Path]:
     return {f"{LOADER}/{path.name}": path for path in Path(runtime.__file__).parent.glob("*.py")}
-
-
-def _is_copy(path: Path, source: Path) -> bool:
-    return path.is_file() and path.read_bytes() == source.read_bytes()
 
 
 def _stem(manifest: Manifest, name: str, target: str, targets: Sequence[str]) -> str:

@@ -64,7 +64,7 @@ def bind(library: ctypes.CDLL) -> Callable[[bytes], int]:
 
 
 def pack(values: Iterable[Any], owners: list[Any]) -> bytes:
-    """Numbers, None and NumPy arrays. `owners` gains the objects that have to outlive the call."""
+    """Numbers, None, NumPy arrays and results of `describe`. `owners` gains what has to outlive the call."""
     packed = []
     for value in values:
         if isinstance(value, int):
@@ -73,6 +73,9 @@ def pack(values: Iterable[Any], owners: list[Any]) -> bytes:
             packed.append(_pack_float(_FLOAT, value))
         elif value is None:
             packed.append(_pack_integer(_NONE, 0))
+        elif type(value) is c_void_p:
+            owners.append(value)
+            packed.append(_pack_integer(_POINTER, value.value))
         elif value.dtype.kind == "V":  # ml_dtypes' bfloat16, which NumPy cannot export.
             tensor = describe(value.ctypes.data, value.shape, value.dtype.name, None)
             owners += value, tensor
