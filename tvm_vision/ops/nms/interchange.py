@@ -9,14 +9,13 @@ from tvm import te, tirx
 
 from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
 from tvm_vision.language.expr import STORED, Expr, cast, compute_type, dtype_of, pick, select
+from tvm_vision.language.search import partition_point
 from tvm_vision.language.tabulate import Tabulate
 
 from ..boxes.boxes import Box, Overlap, corners
 from ..sort.keys import score_key
 from ..sort.sorting import Sort
 from .greedy import Suppress, SuppressClasses
-
-_INDEX_BITS = 31
 
 
 @register
@@ -49,7 +48,7 @@ def all_class_nms(
 
     def survivor(let: Let, b: Expr, row: Expr, exists: Expr) -> tuple[Expr, Expr]:
         """The class and the box in one of an image's rows."""
-        c = count_leading(let, select(exists, classes, 0), lambda c: class_starts[b, c + 1] <= row)
+        c = partition_point(0, select(exists, classes, 0), lambda c: class_starts[b, c + 1] <= row)
         return c, let(tirx.if_then_else(exists, kept[b, c, cast(row - class_starts[b, c], "int32")], 0))
 
     if per_image:
@@ -67,7 +66,7 @@ def all_class_nms(
 
     def batch_row(let: Let, row: Expr) -> dict[str, Expr]:
         exists = let(row < image_starts[batch])
-        b = count_leading(let, select(exists, batch, 0), lambda b: image_starts[b + 1] <= row)
+        b = partition_point(0, select(exists, batch, 0), lambda b: image_starts[b + 1] <= row)
         return {"indices": tuple(cast(i, "int64") for i in (b, *survivor(let, b, let(row - image_starts[b]), exists)))}
 
     rows = schedule(Tabulate([batch * classes * capacity], batch_row))
@@ -99,7 +98,7 @@ def valid_first(schedule: Schedule, data: te.Tensor, is_valid: Callable[[Expr, E
     keys = te.compute((batch, n), lambda b, i: select(is_valid(b, i), cast(0, "uint8"), 1), "keys")
     numbers = te.compute((batch, n), lambda b, i: select(is_valid(b, i), cast(i, "int32"), -1), "numbers")
     (indices,) = schedule(Sort(keys, [numbers], axis=1))
-    count = schedule(Tabulate([batch], lambda let, b: {"count": count_leading(let, n, lambda i: indices[b, i] >= 0)}))
+    count = schedule(Tabulate([batch], lambda let, b: {"count": partition_point(0, n, lambda i: indices[b, i] >= 0)}))
     return count | {"rows": rows_at(data, indices), "indices": indices}
 
 
@@ -140,7 +139,7 @@ def table_nms(
     kept, count = schedule(Suppress(upright(rows, coord_start, wide), scores, threshold, overlap, limit, groups, first))
 
     def survivor(let: Let, b: Expr, i: Expr) -> dict[str, Expr]:
-        position = count_leading(let, count[b], lambda j: kept[b, j] < i) if result == "ranked" else i
+        position = partition_point(0, count[b], lambda j: kept[b, j] < i) if result == "ranked" else i
         row = let(tirx.if_then_else(position < count[b], cast(kept[b, position], "int32"), -1))
         if result == "indices":
             return {"kept": tirx.if_then_else(row >= 0, names[b, row], -1)}
@@ -180,12 +179,3 @@ def _running_totals(shape: Sequence[Expr], length: Expr, term: Callable[..., Exp
         return te.sum(tirx.if_then_else(k < index[-1], term(*index[:-1], k), cast(0, "int64")), k)
 
     return te.compute([*shape, length + 1], total, name)
-
-
-def count_leading(let: Let, length: Expr, holds: Callable[[Expr], Expr]) -> Expr:
-    """A binary search for the first position below `length` where `holds` is false. It must stay false after."""
-    length, count = let(cast(length, "int32")), cast(0, "int32")
-    for bit in reversed(range(_INDEX_BITS)):
-        probe = count + (2**bit - 1)
-        count = let(count + tirx.if_then_else(probe < length, select(holds(probe), cast(2**bit, "int32"), 0), 0))
-    return count

@@ -10,13 +10,14 @@ from tvm import te, tirx
 
 from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
 from tvm_vision.language.expr import STORED, Expr, cast, clamp, select
+from tvm_vision.language.search import partition_point
 from tvm_vision.language.tabulate import Tabulate
 
 from ..boxes.boxes import Overlap
 from ..sort.keys import last_key, score_key
 from ..sort.sorting import Sort
 from .greedy import Suppress
-from .interchange import count_leading, rows_at, upright, valid_first
+from .interchange import rows_at, upright, valid_first
 
 
 @register
@@ -69,7 +70,7 @@ def relay_nms(inputs: Inputs, schedule: Schedule) -> Results:
 
     def totals(let: Let, b: Expr) -> dict[str, Expr]:
         """The survivors are the `winners` of the suppression, and then the ranks from `candidates` on."""
-        candidates = count_leading(let, n, lambda rank: scores[b, rank] > threshold)
+        candidates = partition_point(0, n, lambda rank: scores[b, rank] > threshold)
         is_full = let(tirx.all(iou > 0, limit >= 0, count[b] >= limit))
         winners = let(select(is_full, limit, count[b]))
         total = winners + select(is_full, 0, length(b) - candidates)
@@ -82,7 +83,7 @@ def relay_nms(inputs: Inputs, schedule: Schedule) -> Results:
             later = select(position < total[b], candidates[b] + position - winners[b], -1)
             return let(tirx.if_then_else(position < winners[b], cast(kept[b, position], "int32"), later))
 
-        rank, position = rank_at(i), count_leading(let, winners[b], lambda j: kept[b, j] < i)
+        rank, position = rank_at(i), partition_point(0, winners[b], lambda j: kept[b, j] < i)
         survives = rank_at(let(position + tirx.max(i - candidates[b], 0))) == i
         name = tirx.if_then_else(rank >= 0, names[b, order[b, tirx.max(rank, 0)]], -1)
         return {"kept": name, "ranked": select(survives, order[b, i], -1)}

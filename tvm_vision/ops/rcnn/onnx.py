@@ -5,12 +5,12 @@ from tvm import te, tirx
 from tvm_vision.language.definition import Inputs, Results, Schedule, register
 from tvm_vision.language.expr import Expr, cast, compute_type
 
-from .roi_align import BoxSource, Level, Pyramid, _features, _pool
+from .roi_align import BoxSource, Level, Pyramid, declare_features, pool_rois
 
 
 @register
 def onnx_roi_align(inputs: Inputs, schedule: Schedule, *, dtype: str = "float32") -> Results:
-    features, strides = _features(inputs, "X", dtype)
+    features, strides = declare_features(inputs, "X", dtype)
     rois, images = inputs.tensor("rois", ["k", 4], dtype), inputs.tensor("batch_indices", ["k"], "int64")
     wide, count = compute_type(dtype), rois.shape[0]
 
@@ -18,4 +18,4 @@ def onnx_roi_align(inputs: Inputs, schedule: Schedule, *, dtype: str = "float32"
         return tirx.if_then_else(j == 0, cast(images[k], wide), cast(rois[k, j - 1], wide))
 
     level = Level(features, strides, inputs.scalar("spatial_scale", wide))
-    return _pool(inputs, schedule, Pyramid([level]), BoxSource([te.compute((count, 5), column, "boxes")], count))
+    return pool_rois(inputs, schedule, Pyramid([level]), BoxSource([te.compute((count, 5), column, "boxes")], count))

@@ -158,7 +158,9 @@ class PoolRois(Request[te.Tensor]):
         return pooled.tensor
 
 
-def _features(inputs: Inputs, name: str, dtype: str, suffix: str = "", label: str = "") -> tuple[te.Tensor, Strides]:
+def declare_features(
+    inputs: Inputs, name: str, dtype: str, suffix: str = "", label: str = ""
+) -> tuple[te.Tensor, Strides]:
     shape = ["batch", "channels", f"height{suffix}", f"width{suffix}"]
     features = inputs.tensor(name + suffix, shape, dtype, "strided", label=label)
     *_, height, width = features.shape
@@ -177,7 +179,7 @@ def _boxes(inputs: Inputs, batch: Expr, dtype: str, lists: int, padded: bool) ->
     return BoxSource(arrays, sum(select(used > i, boxes.shape[0], 0) for i, boxes in enumerate(arrays)))
 
 
-def _pool(inputs: Inputs, schedule: Schedule, pyramid: Pyramid, boxes: BoxSource) -> Results:
+def pool_rois(inputs: Inputs, schedule: Schedule, pyramid: Pyramid, boxes: BoxSource) -> Results:
     height, width = inputs.count("output_height", least=1), inputs.count("output_width", least=1)
     ratio = inputs.scalar("sampling_ratio", "int32", -1024, 1024)
     aligned = inputs.scalar("aligned", "int32")
@@ -195,10 +197,10 @@ def roi_align(
     padded: bool = False,
 ) -> Results:
     """Boxes are [K, 5], or [B, K, 4] if `padded`, or so many `lists` [K, 4], of which the first `lists_used` count."""
-    features, strides = _features(inputs, "input", dtype)
+    features, strides = declare_features(inputs, "input", dtype)
     boxes = _boxes(inputs, features.shape[0], box_dtype, lists, padded)
     level = Level(features, strides, inputs.scalar("spatial_scale", compute_type(dtype)))
-    return _pool(inputs, schedule, Pyramid([level]), boxes)
+    return pool_rois(inputs, schedule, Pyramid([level]), boxes)
 
 
 @register
@@ -213,9 +215,9 @@ def multiscale_roi_align(
     levels: int = 4,
 ) -> Results:
     """Boxes are as in `roi_align`. `second_area` and `last_level` are those of a `Pyramid`."""
-    maps = [_features(inputs, "features", dtype, str(i), f"features[{i}]") for i in range(levels)]
+    maps = [declare_features(inputs, "features", dtype, str(i), f"features[{i}]") for i in range(levels)]
     boxes = _boxes(inputs, maps[0][0].shape[0], box_dtype, lists, padded)
     compute_dtype = compute_type(dtype)
     scaled = [Level(*features, inputs.scalar(f"scale{i}", compute_dtype)) for i, features in enumerate(maps)]
     pyramid = Pyramid(scaled, inputs.scalar("second_area", compute_dtype), inputs.count("last_level"))
-    return _pool(inputs, schedule, pyramid, boxes)
+    return pool_rois(inputs, schedule, pyramid, boxes)

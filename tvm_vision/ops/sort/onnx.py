@@ -2,7 +2,7 @@
 
 from tvm_vision.language.definition import Inputs, Results, Schedule, register
 
-from .sorting import Sort, _keys, _positions
+from .sorting import Sort, positions_along, sort_keys
 
 
 @register
@@ -10,6 +10,6 @@ def onnx_topk(inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", ran
     x = inputs.tensor("X", [f"size{i}" for i in range(rank)], dtype)
     k, length = inputs.count("K"), x.shape[axis]
     inputs.require(k <= length, f"K: expected at most {{}}, the length of axis {axis}, got {{}}", length, k)
-    keys = _keys(x, inputs.scalar("largest", "int32"))
-    values, indices = schedule(Sort(keys, [x, _positions(x, axis, "int64")], axis, top_k=k))
+    keys = sort_keys(x, inputs.scalar("largest", "int32"))
+    values, indices = schedule(Sort(keys, [x, positions_along(x, axis, "int64")], axis, top_k=k))
     return {"values": values, "indices": indices}

@@ -78,8 +78,8 @@ def argsort(
     inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", index_dtype: str = "int64", rank: int = 2
 ) -> Results:
     x, axis = _declare(inputs, dtype, rank)
-    keys = _keys(x, inputs.scalar("descending", "int32"))
-    (indices,) = schedule(Sort(keys, [_positions(x, axis, index_dtype)], axis))
+    keys = sort_keys(x, inputs.scalar("descending", "int32"))
+    (indices,) = schedule(Sort(keys, [positions_along(x, axis, index_dtype)], axis))
     return {"indices": indices}
 
 
@@ -88,8 +88,8 @@ def sort(
     inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", index_dtype: str = "int64", rank: int = 2
 ) -> Results:
     x, axis = _declare(inputs, dtype, rank)
-    keys = _keys(x, inputs.scalar("descending", "int32"))
-    values, indices = schedule(Sort(keys, [x, _positions(x, axis, index_dtype)], axis))
+    keys = sort_keys(x, inputs.scalar("descending", "int32"))
+    values, indices = schedule(Sort(keys, [x, positions_along(x, axis, index_dtype)], axis))
     return {"values": values, "indices": indices}
 
 
@@ -99,8 +99,8 @@ def topk(
 ) -> Results:
     x, axis = _declare(inputs, dtype, rank)
     k = inputs.count("k", at_most=x.shape[axis])
-    keys = _keys(x, inputs.scalar("largest", "int32"))
-    values, indices = schedule(Sort(keys, [x, _positions(x, axis, index_dtype)], axis, top_k=k))
+    keys = sort_keys(x, inputs.scalar("largest", "int32"))
+    values, indices = schedule(Sort(keys, [x, positions_along(x, axis, index_dtype)], axis, top_k=k))
     return {"values": values, "indices": indices}
 
 
@@ -110,7 +110,7 @@ def _declare(inputs: Inputs, dtype: str, rank: int) -> tuple[te.Tensor, int]:
     return inputs.tensor("x", shape, dtype), shape.index("length")
 
 
-def _keys(x: te.Tensor, descending: Expr) -> te.Tensor:
+def sort_keys(x: te.Tensor, descending: Expr) -> te.Tensor:
     def key(*index: Expr) -> Expr:
         ascending = ascending_key(x[index])
         return select(descending != 0, ascending ^ last_key(dtype_of(ascending)), ascending)
@@ -118,5 +118,5 @@ def _keys(x: te.Tensor, descending: Expr) -> te.Tensor:
     return te.compute(x.shape, key, "keys")
 
 
-def _positions(x: te.Tensor, axis: int, dtype: str) -> te.Tensor:
+def positions_along(x: te.Tensor, axis: int, dtype: str) -> te.Tensor:
     return te.compute(x.shape, lambda *index: cast(index[axis], dtype), "positions")
