@@ -93,7 +93,12 @@ def host_let(size: Expr) -> Expr:
         return size
     # TVM's simplifier inlines a signed binding, but leaves an unsigned one alone.
     dtype = dtype_of(size)
-    return cast(T.Bind(cast(size, "uint64" if dtype == "int64" else "uint32")), dtype)
+    if dtype != "int64":
+        return cast(T.Bind(cast(size, "uint32")), dtype)
+    # TVM's runtime cannot pass a uint64 to a kernel, so the result is made of two halves.
+    bits = T.Bind(cast(size, "uint64"))
+    high, low = (cast(T.Bind(cast(half, "uint32")), "int64") for half in (bits >> 32, bits))
+    return (high << 32) + low
 
 
 def local(name: str, shape: int | Sequence[int], dtype: str) -> Array:

@@ -30,9 +30,7 @@ class Axis(NamedTuple):
     @classmethod
     def of(cls, length: Expr, start: Expr, size: Expr, let: Let) -> "Axis":
         step = let((cast(length, "int64") << POSITION_BITS) // cast(size, "int64"))
-        # A host holds that as a uint64, which TVM's runtime cannot pass to a kernel, so it goes in halves.
-        whole, fraction = (cast(let(cast(half, "uint32")), "int64") for half in (step >> POSITION_BITS, step))
-        return cls(length, start, size, (whole << POSITION_BITS) + fraction)
+        return cls(length, start, size, step)
 
     def covers(self, i: Expr) -> Expr:
         return tirx.all(i >= self.start, i < self.start + self.size)
