@@ -1,6 +1,7 @@
 """Symbolic sizes as Python formulas, which the runtime evaluates without TVM."""
 
 from tvm import tirx
+from tvm.ir import Call
 
 from tvm_vision.language.expr import Expr
 
@@ -20,6 +21,8 @@ _BINARY = {
     tirx.GE: "({} >= {})",
     tirx.And: "({} and {})",
     tirx.Or: "({} or {})",
+    tirx.RShift: "({} >> {})",
+    tirx.BitwiseAnd: "({} & {})",
 }
 
 
@@ -29,6 +32,11 @@ def formula(size: Expr) -> str:
             return str(size.name)
         case tirx.IntImm():
             return str(int(size.value))
+        case tirx.FloatImm():
+            return repr(size.value)
+        case Call():  # In a row requirement, an element of a table.
+            table, *indices = size.args
+            return f"{table.name}[{', '.join(map(formula, indices))},]"
         case tirx.Cast():
             return formula(size.value)
         case tirx.Not():

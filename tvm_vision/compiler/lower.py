@@ -20,7 +20,7 @@ from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, product, sub
 from tvm_vision.language.stages import is_inlined, stages_behind
 from tvm_vision.lifetime import uninterrupted
 from tvm_vision.ops import DEFINITIONS
-from tvm_vision.runtime.signature import SCRATCH_DTYPE, Parameter, Range, Requirement, Signature
+from tvm_vision.runtime.signature import SCRATCH_DTYPE, Parameter, Range, Requirement, RowRequirement, Signature
 from tvm_vision.schedules.base import TargetSchedule
 from tvm_vision.schedules.cpu import CpuSchedule
 
@@ -106,6 +106,10 @@ def _signature(inputs: Inputs, results: Results) -> Signature:
         requirements=tuple(
             Requirement(formula(holds), message, tuple(map(formula, values)))
             for holds, message, values in inputs.requirements
+        ),
+        row_requirements=tuple(
+            RowRequirement(formula(holds), message, formula(rows))
+            for holds, message, _, rows in inputs.row_requirements
         ),
     )
 

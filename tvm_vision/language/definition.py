@@ -39,6 +39,15 @@ class Requirement(NamedTuple):
     values: tuple[Expr, ...]
 
 
+class RowRequirement(NamedTuple):
+    """A condition on the contents of tables, for each `row` below `rows`. Its message has a `{}` for the row."""
+
+    holds: Expr
+    message: str
+    row: tirx.Var
+    rows: Expr
+
+
 class ScalarTable:
     """Scalar arguments indexed like a tensor [rows, columns]. The column has to be a compile-time constant."""
 
@@ -60,6 +69,7 @@ class Inputs:
     def __init__(self) -> None:
         self.arguments: list[te.Tensor | tirx.Var] = []
         self.requirements: list[Requirement] = []
+        self.row_requirements: list[RowRequirement] = []
         self.access: dict[str, Access] = {}
         self.labels: dict[str, str] = {}
         self.strides: dict[str, list[tirx.Var]] = {}
@@ -106,6 +116,14 @@ class Inputs:
     def require(self, holds: Expr, message: str, *values: Expr) -> None:
         """Refuses calls whose sizes do not meet a condition."""
         self.requirements.append(Requirement(as_expr(holds), message, tuple(map(as_expr, values))))
+
+    def require_rows(self, rows: Expr, holds: Callable[[Expr], Expr], message: str) -> None:
+        """Refuses calls unless `holds(row)` for each row below `rows`. It may read compact tensor arguments.
+
+        The host can check only tables in its own memory, so the definition also has to request `CheckTables`.
+        """
+        row = tirx.Var("row", "int32")
+        self.row_requirements.append(RowRequirement(as_expr(holds(row)), message, row, as_expr(rows)))
 
     def scalar(
         self, name: str, dtype: str, least: float | None = None, most: float | None = None, *, allows_nan: bool = False

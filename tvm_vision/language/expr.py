@@ -70,6 +70,11 @@ def product(*factors: Expr) -> Expr:
     return result
 
 
+def as_int64(values: Sequence[Expr]) -> list[Expr]:
+    """For arithmetic on unchecked int32 values, whose sums and products could overflow."""
+    return [cast(value, "int64") for value in values]
+
+
 def unravel(number: Expr, shape: Sequence[Expr]) -> list[Expr]:
     """The indices of an element, from its position in row-major order."""
     indices: list[Expr] = []

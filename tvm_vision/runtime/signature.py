@@ -59,6 +59,15 @@ class Requirement(NamedTuple):
     values: tuple[str, ...]
 
 
+class RowRequirement(NamedTuple):
+    """A formula on the contents of tables, which a module's host code checks for each `row` below `rows`."""
+
+    holds: str
+    message: str
+    """It has a `{}` for the row."""
+    rows: str
+
+
 class Plan(NamedTuple):
     """The shapes and types of what `main` has to be given after a call's arguments."""
 
@@ -76,6 +85,8 @@ class Signature(NamedTuple):
     temporaries: tuple[str, ...]
     """The sizes of the arrays within it."""
     requirements: tuple[Requirement, ...] = ()
+    row_requirements: tuple[RowRequirement, ...] = ()
+    """Only the compiler needs these, so they are not read back from a manifest."""
 
     def symbols(self) -> dict[str, tuple[int, int | None]]:
         """Where each name in the formulas gets its value: an argument's number, and an axis unless it is scalar."""

@@ -6,61 +6,23 @@ image turns the sets into boxes.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 from tvm import tirx
 
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Results
 from tvm_vision.language.expr import Expr, cast
-from tvm_vision.language.thread_group import AtomicOperation, ThreadGroup
+from tvm_vision.language.thread_group import ThreadGroup
 from tvm_vision.ops.sliding_window.hit_groups import GroupHits, GroupList, HitList
 
-from ..primitives.block_scan import BlockScan
-from ..primitives.launch import WARP, Block, kernel
-from ..primitives.memory import atomic
-from ..primitives.warp import shuffle, sync_warp, warp_scan
+from ..primitives.launch import WARP, kernel
+from ..primitives.thread_groups import BlockGroup, WarpGroup
 from ..schedule import CudaSchedule
 
 _WARPS = 4
 _JOINING_BLOCKS = 4
 """The blocks of the join kernel on each multiprocessor."""
 _IMAGE_THREADS = 1024
-
-
-class _Warp(ThreadGroup):
-    def __init__(self, block: Block) -> None:
-        self._block = block
-        self.size = WARP
-        self.rank = block.lane
-
-    def sync(self) -> None:
-        sync_warp()
-
-    def scan(self, value: Expr) -> tuple[Expr, Expr]:
-        value = ir.let(value)
-        inclusive = warp_scan(self._block, value)
-        return ir.let(inclusive - value), shuffle(inclusive, WARP - 1)
-
-    def atomic(self, operation: AtomicOperation, array: ir.Array, index: Any, value: Expr) -> Expr:
-        return atomic(operation, array[index], value)
-
-    def compare_and_swap(self, array: ir.Array, index: Any, expected: Expr, value: Expr) -> Expr:
-        return ir.let(tirx.call_extern(array.dtype, "atomicCAS", tirx.address_of(array[index]), expected, value))
-
-
-class _Block(_Warp):
-    def __init__(self, block: Block) -> None:
-        self._block = block
-        self._scan = BlockScan(block)
-        self.size = block.threads
-        self.rank = block.thread
-
-    def sync(self) -> None:
-        self._block.sync()
-
-    def scan(self, value: Expr) -> tuple[Expr, Expr]:
-        return self._scan(value)
 
 
 @CudaSchedule.program(GroupHits)
@@ -73,7 +35,7 @@ def group_hits(request: GroupHits, schedule: CudaSchedule) -> Results:
         for threads, b, row in _each_row(request):
             hits.count_row(threads, b, row)
         with kernel(batch, _IMAGE_THREADS) as block:
-            hits.scan_rows(_Block(block), block.index)
+            hits.scan_rows(BlockGroup(block), block.index)
         for threads, b, row in _each_row(request):
             hits.list_row(threads, b, row)
         blocks = ir.host_let(tirx.min(tirx.ceildiv(request.max_hits, _WARPS), max_blocks))
@@ -81,9 +43,9 @@ def group_hits(request: GroupHits, schedule: CudaSchedule) -> Results:
             b = ir.let(block.index // blocks)
             first = block.index % blocks * _WARPS + block.warp
             for hit in ir.loop(first, hits.to_join(b), blocks * _WARPS):
-                hits.join(_Warp(block), b, hit)
+                hits.join(WarpGroup(block), b, hit)
         with kernel(batch, _IMAGE_THREADS) as block:
-            groups.report(_Block(block), block.index)
+            groups.report(BlockGroup(block), block.index)
     return groups.results
 
 
@@ -93,4 +55,4 @@ def _each_row(request: GroupHits) -> Iterator[tuple[ThreadGroup, Expr, Expr]]:
     with kernel(tirx.ceildiv(request.batch * total_rows, _WARPS), _WARPS * WARP) as block:
         task = ir.let(block.index * _WARPS + block.warp)
         with ir.when(task < request.batch * total_rows):
-            yield _Warp(block), ir.let(task // total_rows), ir.let(task % total_rows)
+            yield WarpGroup(block), ir.let(task // total_rows), ir.let(task % total_rows)

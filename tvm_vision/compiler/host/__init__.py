@@ -21,7 +21,9 @@ FLAGS = (
 _SIGNS: dict[type, str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.USub: "-", ast.And: "&&", ast.Or: "||", ast.Not: "!"},
     **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
+    **{ast.RShift: ">>", ast.BitAnd: "&"},
 }
+_TABLE_TYPES = {"int32": "int32_t", "float32": "float", "float64": "double"}
 _FUNCTIONS = {ast.FloorDiv: "floor_divide", ast.Mod: "floor_modulo"}
 
 
@@ -45,10 +47,10 @@ def embed(images: dict[str, bytes], folder: Path) -> Path:
 def _tables(signature: Signature) -> str:
     """What `signature.h` leaves to be defined."""
     parameters, symbols = signature.arguments + signature.results, signature.symbols()
-    numbers = {name: number for number, name in enumerate(symbols)}
+    names = {name: f"symbols[{number}]" for number, name in enumerate(symbols)}
 
     def translated(formula: str) -> str:
-        return _translate(ast.parse(formula, mode="eval").body, numbers)
+        return _translate(ast.parse(formula, mode="eval").body, names)
 
     def refusal(holds: str, message: str, *values: str) -> str:
         text = message.replace("%", "%%").replace("{}", "%ld")
@@ -65,7 +67,27 @@ def _tables(signature: Signature) -> str:
     steps += [fits("the working memory for these sizes", translated(size)) for size in signature.temporaries]
     body = "\n  ".join([*steps, f"plan.scratch = {translated(signature.scratch)};", "return true;"])
     planner = f"static bool make_plan(const Size* symbols, Plan& plan) {{\n  {body}\n}}"
-    return f"{declare_signature('kSignature', signature)}\n{planner}"
+    return f"{declare_signature('kSignature', signature)}\n{planner}\n{_table_checker(signature)}"
+
+
+def _table_checker(signature: Signature) -> str:
+    """A function that evaluates each row requirement whose tables are all in host memory."""
+    tables = {p.name: (number, _TABLE_TYPES.get(p.dtype)) for number, p in enumerate(signature.arguments) if p.shape}
+    names = {name: f"Table<{dtype}>{{tensors[{number}]}}" for name, (number, dtype) in tables.items()}
+    for name, (number, axis) in signature.symbols().items():
+        names[name] = f"values[{number}].v_int64" if axis is None else f"tensors[{number}].shape[{axis}]"
+    names["row"] = "row"
+    steps = []
+    for requirement in signature.row_requirements:
+        holds, rows = (ast.parse(formula, mode="eval").body for formula in (requirement.holds, requirement.rows))
+        used = sorted({ast.unparse(node.value) for node in ast.walk(holds) if isinstance(node, ast.Subscript)})
+        on_host = " && ".join(f"tensors[{tables[name][0]}].device.device_type == kDLCPU" for name in used)
+        steps += [
+            f"if ({on_host}) for (long row = 0, rows = {_translate(rows, names)}; row < rows; ++row)",
+            f'  if (!{_translate(holds, names)}) return plan.refuse("{requirement.message.format("%ld")}", row);',
+        ]
+    body = "\n  ".join([*steps, "return true;"])
+    return f"static bool check_tables(const TVMFFIAny* values, const DLTensor* tensors, Plan& plan) {{\n  {body}\n}}"
 
 
 def declare_signature(name: str, signature: Signature) -> str:
@@ -103,13 +125,19 @@ def _range(parameter: Parameter, is_integer: bool) -> str:
     return braced([*bounds, int(allows_nan and not is_integer)])
 
 
-def _translate(node: ast.expr, symbols: dict[str, int]) -> str:
+def _translate(node: ast.expr, names: dict[str, str]) -> str:
+    """A formula in C++. `names` has the C++ for each of its names."""
+
     def each(*operands: ast.expr) -> list[str]:
-        return [_translate(operand, symbols) for operand in operands]
+        return [_translate(operand, names) for operand in operands]
 
     match node:
         case ast.Name(name):
-            return f"symbols[{symbols[name]}]"
+            return names[name]
+        case ast.Subscript(ast.Name(name), ast.Tuple(indices)):
+            return f"{names[name]}.at({', '.join(each(*indices))})"
+        case ast.Constant(float(number)):
+            return repr(number)
         case ast.Constant(int(number)):
             return f"Size({number})"
         case ast.IfExp(condition, yes, no):

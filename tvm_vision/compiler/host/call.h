@@ -64,6 +64,9 @@ class Call {
     return outcome;
   }
 
+  // Like the other checks, this comes before anything runs. Python cannot repeat it, so the error is raised here.
+  int admit_tables() { return check_tables(values, tensors, plan) ? 0 : fail("ValueError", "%s", plan.refusal); }
+
   DLDevice device() const { return tensors[0].device; }
 
   int64_t scratch_words() const { return constant_bytes / 8 + plan.used_scratch_words(); }
@@ -173,6 +176,7 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_call(void*, const TVMFFIAny* given, 
   Call call;
   *result = {kTVMFFIInt};
   if ((result->v_int64 = call.admit(given + 2))) return 0;
+  if (call.admit_tables()) return result->v_int64 = kRefused, -1;
   bool has_own_stream = given[0].type_index == kTVMFFIInt;
   void* stream = has_own_stream ? given[0].v_ptr : current_ffi_stream(device::kType, call.device().device_id);
   void* scratch;

@@ -110,7 +110,7 @@ struct Entry {
     const DLDevice place = {device < 0 ? kDLCPU : kDLCUDA, device < 0 ? 0 : device};
     int64_t shapes[kMostParameters][kMostAxes], words = plan.used_scratch_words();
     DLTensor tensors[kMostParameters], lent = {scratch, place, 1, {kDLInt, 64, 1}, &words};
-    TVMFFIAny given[2 + kMostParameters], outcome;
+    TVMFFIAny given[2 + kMostParameters], outcome = {};
     given[0] = {kTVMFFIInt}, given[0].v_ptr = stream;
     given[1] = {kTVMFFIDLTensorPtr}, given[1].v_ptr = &lent;
     for (int i = 0; i < signature.parameter_count; ++i) {
@@ -130,7 +130,7 @@ struct Entry {
     if (length) given[1 + signature.parameter_count] = {kTVMFFINone};
     const Module& module = *on_device[1 + device];
     if (module.call(nullptr, given, 2 + signature.parameter_count, &outcome))
-      return {TVM_VISION_FAILED, module.error()};
+      return {outcome.v_int64 < 0 ? TVM_VISION_BAD_ARGUMENT : TVM_VISION_FAILED, module.error()};
     // Nothing else is left for `call` to refuse.
     if (outcome.v_int64 < 0) return bad_argument("%s: expected finite numbers in its constants", name);
     if (length) *length = outcome.v_int64;

@@ -4,6 +4,7 @@
 //
 //   kSignature     its Signature
 //   make_plan      fills in a Plan from the symbols' values, or refuses them
+//   check_tables   checks the contents of the tables that are in host memory
 #pragma once
 #include <stdio.h>
 
@@ -115,7 +116,15 @@ inline int64_t elements_of(const DLTensor& tensor) {
 
 inline size_t bytes_of(const DLTensor& tensor) { return elements_of(tensor) * (tensor.dtype.bits / 8); }
 
-// The rest is for `make_plan`.
+// The rest is for `make_plan` and `check_tables`.
+template <class Element> struct Table {
+  const DLTensor& tensor;
+
+  // Integers are widened, so that no arithmetic on them overflows.
+  auto at(int64_t i) const { return static_cast<const Element*>(tensor.data)[i] + int64_t(0); }
+  auto at(int64_t row, int64_t column) const { return at(row * tensor.shape[1] + column); }
+};
+
 inline Size min_of(Size a, Size b) { return a < b ? a : b; }
 inline Size max_of(Size a, Size b) { return a > b ? a : b; }
 inline Size floor_divide(Size a, Size b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }

@@ -8,12 +8,15 @@ from tvm import te, tirx
 
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Inputs, Let, Request, Results, Schedule, register
-from tvm_vision.language.expr import Expr, cast, select
+from tvm_vision.language.expr import Expr, as_int64, cast, pick, select
+from tvm_vision.language.table_checks import CheckTables
 from tvm_vision.tables import TILE, Tile
 
 from .trees import CODE_WORDS, RECTANGLES, HaarNodes, LbpNodes, Node, Nodes, Windows, area_sum
 
 MAX_STEP = 2
+_MIN_SIDE = 3
+"""Variance normalization leaves out a window's outermost pixels."""
 _GRAY_BITS = 15
 _GRAY_WEIGHTS = (3735, 19235, 9798)
 
@@ -43,17 +46,23 @@ class Stages:
         def branches() -> tuple[te.Tensor, te.Tensor]:
             return table("children", "int32", 2, "nodes"), table("leaves", "float32", 2, "nodes")
 
-        window = inputs.count("window_width", least=1), inputs.count("window_height", least=1)
+        window = declare_window(inputs)
         starts = table("stage_starts", "int32", "stage_bounds")
-        stages = starts, table("stage_thresholds", "float32", "stages"), table("any_order", "int32", "stages")
+        thresholds = table("stage_thresholds", "float32", "stages")
+        any_order = table("any_order", "int32", "stages")
         rectangles = table("rectangles", "int32", 1 if lbp else RECTANGLES, "nodes")
+        nodes: Nodes
         if lbp:
             codes = table("codes", "int32", "nodes", CODE_WORDS)
-            return cls(*window, *stages, LbpNodes(rectangles, *branches(), codes))
-        weights = table("weights", "float32", RECTANGLES, "nodes")
-        is_tilted = table("is_tilted", "int32", "nodes")
-        tests = weights, is_tilted if tilted else None, table("thresholds", "float32", "nodes")
-        return cls(*window, *stages, HaarNodes(rectangles, *branches(), *tests))
+            nodes = LbpNodes(rectangles, *branches(), codes)
+        else:
+            weights = table("weights", "float32", RECTANGLES, "nodes")
+            is_tilted = table("is_tilted", "int32", "nodes")
+            node_thresholds = table("thresholds", "float32", "nodes")
+            nodes = HaarNodes(rectangles, *branches(), weights, is_tilted, node_thresholds, tilted)
+        stages = cls(*window, starts, thresholds, any_order, nodes)
+        stages._require_valid_tables(inputs)
+        return stages
 
     @property
     def count(self) -> Expr:
@@ -61,6 +70,33 @@ class Stages:
 
     def passes(self, stage: Expr, total: Expr) -> Expr:
         return total >= cast(self.thresholds[stage], "float64")
+
+    def require_window_within(self, inputs: Inputs, tile_count: Expr, width: Expr, height: Expr) -> None:
+        """Requires that an image with any tiles holds a window, for `tile_or_default` to fall back on."""
+        fits = tirx.any(tile_count == 0, tirx.all(self.width <= width, self.height <= height))
+        message = "tile_count: expected 0, since a window of {} x {} does not fit {} x {} pixels"
+        inputs.require(fits, message, self.width, self.height, width, height)
+
+    def are_within(self, step: Expr, columns: Expr, rows: Expr, width: Expr, height: Expr) -> Expr:
+        """Whether a grid of windows, `step` pixels apart, fits `width` x `height` pixels."""
+        fits_across = (columns - 1) * step + self.width <= width
+        fits_down = (rows - 1) * step + self.height <= height
+        return tirx.all(step >= 1, step <= MAX_STEP, fits_across, fits_down)
+
+    def _require_valid_tables(self, inputs: Inputs) -> None:
+        nodes = self.nodes
+        bounds = self.starts.shape[0]
+        inputs.require(self.count > 0, "stage_thresholds: expected at least one stage, got {}", self.count)
+        inputs.require(bounds == self.count + 1, "stage_starts: expected {} values, got {}", self.count + 1, bounds)
+
+        def has_trees(stage: Expr) -> Expr:
+            start, stop = self.starts[stage], self.starts[stage + 1]
+            return tirx.all(start >= 0, start < stop, stop <= nodes.count)
+
+        inputs.require_rows(self.count, has_trees, "stage_starts: stage {} is not a range of the nodes")
+        inputs.require_rows(nodes.count, nodes.has_later_children, "children: those of node {} are not later nodes")
+        message = "rectangles: node {} reaches outside the window, or is tilted in a module without that option"
+        inputs.require_rows(nodes.count, lambda node: nodes.is_inside(node, self.width, self.height), message)
 
 
 @attrs.frozen(eq=False)
@@ -92,9 +128,9 @@ class CascadeHits(Request[te.Tensor]):
     def tile(self, number: Expr) -> Tile:
         """The integral images of a batch are addressed as one, stacked vertically."""
         if len(self.sums.shape) == 2:
-            return Tile(*(self.tiles[number, field] for field in range(len(Tile._fields))))
+            return _tile_at(self.tiles, number)
         each = self.tiles.shape[0]
-        tile = Tile(*(self.tiles[number % each, field] for field in range(len(Tile._fields))))
+        tile = _tile_at(self.tiles, number % each)
         return tile._replace(y=tile.y + number // each * self.sums.shape[1])
 
     def origin(self, tile: Tile, column: Expr, row: Expr) -> Expr:
@@ -165,6 +201,16 @@ class CascadeHits(Request[te.Tensor]):
         return passed.value
 
 
+def declare_window(inputs: Inputs) -> tuple[Expr, Expr]:
+    return inputs.count("window_width", least=_MIN_SIDE), inputs.count("window_height", least=_MIN_SIDE)
+
+
+def tile_or_default(tile: Tile, is_valid: Expr) -> Tile:
+    """Without valid tables, a tile of just the first window. The kernels cannot take an empty one."""
+    first_window = Tile(x=0, y=0, step=1, columns=1, rows=1, continues=0)
+    return Tile(*(select(is_valid, field, default) for field, default in zip(tile, first_window, strict=True)))
+
+
 def entry_at(table: te.Tensor, cell: Expr) -> Expr:
     """An element of an integral image, by its flat index."""
     return table[*[0] * (len(table.shape) - 1), cell]
@@ -197,7 +243,32 @@ def cascade_hits(inputs: Inputs, schedule: Schedule, *, tilted: bool = False, lb
 
     tables = table("sums"), None if lbp else table("squares"), table("tilted_sums") if tilted else None
     tiles = inputs.tensor("tiles", ["tile_count", len(Tile._fields)], "int32")
-    return {"hits": schedule(CascadeHits(*tables, tiles, Stages.declare(inputs, tilted, lbp)))}
+    stages = Stages.declare(inputs, tilted, lbp)
+    _require_tiles_within(inputs, tiles, stages, tables[0])
+    is_valid, (starts,) = schedule(CheckTables(inputs.row_requirements, [stages.starts]))
+
+    def checked_field(number: Expr, field: Expr) -> Expr:
+        return pick(field, tile_or_default(_tile_at(tiles, number), is_valid))
+
+    checked_tiles = te.compute(tiles.shape, checked_field, "checked_tiles")
+    return {"hits": schedule(CascadeHits(*tables, checked_tiles, attrs.evolve(stages, starts=starts)))}
+
+
+def _require_tiles_within(inputs: Inputs, tiles: te.Tensor, stages: Stages, sums: te.Tensor) -> None:
+    height, width = (size - 1 for size in sums.shape)
+    stages.require_window_within(inputs, tiles.shape[0], width, height)
+
+    def holds(number: Expr) -> Expr:
+        x, y, step, columns, rows, continues = as_int64(_tile_at(tiles, number))
+        has_windows = tirx.all(columns > 0, columns <= TILE, rows > 0, rows <= TILE)
+        is_inside = tirx.all(x >= 0, y >= 0, stages.are_within(step, columns, rows, width - x, height - y))
+        return tirx.all(has_windows, is_inside, continues >= 0, continues <= tirx.min(number, 1))
+
+    inputs.require_rows(tiles.shape[0], holds, "tiles: row {} is not a tile of windows inside the image")
+
+
+def _tile_at(tiles: te.Tensor, number: Expr) -> Tile:
+    return Tile(*(tiles[number, field] for field in range(len(Tile._fields))))
 
 
 @register
@@ -212,7 +283,17 @@ def grey(inputs: Inputs, schedule: Schedule) -> Results:
 def crop_windows(inputs: Inputs, schedule: Schedule) -> Results:
     """[K, height, width]: the windows whose first pixels are at `origins` [K, 2], as x and y."""
     image = inputs.tensor("image", ["rows", "columns"], "uint8")
-    origins = inputs.tensor("origins", ["count", 2], "int32")
-    width, height = inputs.count("window_width", least=1), inputs.count("window_height", least=1)
+    given = inputs.tensor("origins", ["count", 2], "int32")
+    width, height = declare_window(inputs)
+    rows, columns = image.shape
+    fits = tirx.any(given.shape[0] == 0, tirx.all(width <= columns, height <= rows))
+    inputs.require(fits, "image: expected at least {} x {} pixels, got {} x {}", width, height, columns, rows)
+
+    def is_inside(k: Expr) -> Expr:
+        x, y = given[k, 0], given[k, 1]
+        return tirx.all(x >= 0, x <= columns - width, y >= 0, y <= rows - height)
+
+    inputs.require_rows(given.shape[0], is_inside, "origins: window {} is not inside the image")
+    _, (origins,) = schedule(CheckTables(inputs.row_requirements, [given]))
     shape = origins.shape[0], height, width
     return {"windows": te.compute(shape, lambda k, y, x: image[origins[k, 1] + y, origins[k, 0] + x], "windows")}

@@ -74,6 +74,14 @@ class Nodes(ABC):
         """The cells that a node reads."""
 
     @abstractmethod
+    def is_inside(self, number: Expr, width: Expr, height: Expr) -> Expr:
+        """Whether a node reads only cells of a window of this size."""
+
+    def has_later_children(self, number: Expr) -> Expr:
+        children = (self.children[side, number] for side in (0, 1))
+        return tirx.all(*(tirx.any(c == 0, tirx.all(c > number, c < self.count)) for c in children))
+
+    @abstractmethod
     def terms(self, number: Expr) -> list[Expr]: ...
 
     @abstractmethod
@@ -115,8 +123,7 @@ class Nodes(ABC):
                 number.value = tirx.min(number.value, current[i])
 
     def _rectangle(self, i: int, number: Expr) -> list[Expr]:
-        packed = ir.let(self.rectangles[i, number])
-        return [packed >> shift & 255 for shift in (0, 8, 16, 24)]
+        return _unpack(ir.let(self.rectangles[i, number]))
 
 
 @attrs.frozen(eq=False)
@@ -125,21 +132,33 @@ class HaarNodes(Nodes):
 
     weights: te.Tensor
     """[RECTANGLES, N]"""
-    tilted: te.Tensor | None
-    """1 where the rectangles are rotated by 45 degrees. None if no node has such rectangles."""
+    is_tilted: te.Tensor
+    """1 where the rectangles are rotated by 45 degrees."""
     thresholds: te.Tensor
+    has_tilted: bool
+    """Whether any node may have such rectangles."""
 
     cell_count: ClassVar = 4 * RECTANGLES
     term_count: ClassVar = RECTANGLES + 1
 
     def cells(self, number: Expr, cell_of: CellOf) -> list[Expr]:
-        tilted = 0 if self.tilted is None else ir.let(self.tilted[number])
+        tilted = ir.let(self.is_tilted[number]) if self.has_tilted else 0
         cells = []
         for i in range(RECTANGLES):
             x, y, w, h = self._rectangle(i, number)
             for across, down in ((0, 0), (w, 0), (0, h), (w, h)):
                 cells.append(ir.let(cell_of(tilted, x + across - tilted * down, y + down + tilted * across)))
         return cells
+
+    def is_inside(self, number: Expr, width: Expr, height: Expr) -> Expr:
+        tilted = self.is_tilted[number]
+        conditions = [tilted >= 0, tilted <= int(self.has_tilted)]
+        for i in range(RECTANGLES):
+            x, y, w, h = _unpack(self.rectangles[i, number])
+            conditions += [x + w <= width, y + h <= height]
+            if self.has_tilted:
+                conditions.append(tirx.any(tilted == 0, tirx.all(x >= h, y + w + h <= height)))
+        return tirx.all(*conditions)
 
     def terms(self, number: Expr) -> list[Expr]:
         return [*(self.weights[i, number] for i in range(RECTANGLES)), self.thresholds[number]]
@@ -177,6 +196,10 @@ class LbpNodes(Nodes):
         x, y, w, h = self._rectangle(0, number)
         return [ir.let(cell_of(0, x + column * w, y + row * h)) for row in range(4) for column in range(4)]
 
+    def is_inside(self, number: Expr, width: Expr, height: Expr) -> Expr:
+        x, y, w, h = _unpack(self.rectangles[0, number])
+        return tirx.all(x + 3 * w <= width, y + 3 * h <= height)
+
     def terms(self, number: Expr) -> list[Expr]:
         return []
 
@@ -195,6 +218,10 @@ class LbpNodes(Nodes):
             codes[i] = sum(select(block_sum(*at, i) >= middles[i], 1 << k, zero) for k, at in enumerate(_LBP_NEIGHBORS))
             bits[i] = self.codes[node.number, codes[i] >> 5] >> (codes[i] & 31) & 1
         return lambda i: bits[i] != 0
+
+
+def _unpack(rectangle: Expr) -> list[Expr]:
+    return [rectangle >> shift & 255 for shift in (0, 8, 16, 24)]
 
 
 def area_sum(entries: Sequence[Expr]) -> Expr:

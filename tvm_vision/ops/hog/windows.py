@@ -14,7 +14,8 @@ from tvm.tirx.op import fma
 
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Definition, Inputs, Request, Results, Schedule, register
-from tvm_vision.language.expr import STORED, Expr, cast, select
+from tvm_vision.language.expr import STORED, Expr, as_int64, cast, select
+from tvm_vision.language.table_checks import CheckTables
 from tvm_vision.tables import HOG_MARGIN, Grid, Level
 
 from ..images.pyramid import Pyramid
@@ -153,6 +154,26 @@ def _blocks_of_atlas(pyramid: Pyramid, atlases: te.Tensor, geometry: Geometry, l
     return Blocks(atlases, geometry, l2hys_threshold, True, HOG_MARGIN, is_in_tail)
 
 
+def _require_windows_in_atlas(inputs: Inputs, geometry: Geometry, pyramid: Pyramid, grids: Grids) -> None:
+    """Requires that each grid addresses the scores of its own level's region."""
+    stride_x, stride_y = geometry.win_stride
+    is_aligned = tirx.all(pyramid.width % stride_x == 0, pyramid.height % stride_y == 0)
+    message = f"atlas_width, atlas_height: expected multiples of win_stride {stride_x} x {stride_y}, got {{}} x {{}}"
+    inputs.require(is_aligned, message, pyramid.width, pyramid.height)
+    columns = geometry.x.windows_in(pyramid.width - 2 * HOG_MARGIN)
+    rows = geometry.y.windows_in(pyramid.height - 2 * HOG_MARGIN)
+
+    def holds(number: Expr) -> Expr:
+        level = Level(*as_int64(pyramid.level(number)))
+        grid = grids.unchecked(number)
+        column, row = level.left // stride_x, level.top // stride_y
+        fits = tirx.all(column + grid.columns <= columns, row + grid.rows <= rows)
+        return tirx.all(fits, grid.start == row * columns + column, grid.step_x == stride_x, grid.step_y == stride_y)
+
+    inputs.require_rows(grids.count, holds, "grids: row {} does not match its level, the atlas or win_stride")
+    grids.require_planned_for(inputs, pyramid, geometry.win_size)
+
+
 def _scores(inputs: Inputs, schedule: Schedule, blocks: Blocks, svm_dtype: str) -> te.Tensor:
     svm = inputs.tensor("svm", [blocks.geometry.descriptor_length + 1], svm_dtype, "constant")
     return schedule(Scores(blocks, schedule(blocks), svm))
@@ -184,6 +205,10 @@ def hog_detect_batch(
     batch, height, width, _ = frames.shape
     pyramid = Pyramid.declare(inputs, frames, min(channels, 3), packed=channels > 1)
     grids = Grids.declare(inputs, "float64")
+    _require_windows_in_atlas(inputs, geometry, pyramid, grids)
+    is_valid, (levels, table) = schedule(CheckTables(inputs.row_requirements, [pyramid.levels, grids.table]))
+    pyramid = attrs.evolve(pyramid, levels=levels)
+    grids = attrs.evolve(grids, table=table)
     blocks = _blocks_of_atlas(
         pyramid, schedule(pyramid), geometry, inputs.scalar("l2hys_threshold", "float32", least=0)
     )
@@ -204,4 +229,4 @@ def hog_detect_batch(
         return bits.value
 
     limits = inputs.count("group_threshold"), scores.shape[1] * scores.shape[2], inputs.count("max_output")
-    return schedule(GroupHits(batch, width, height, grids, word, score, *limits))
+    return schedule(GroupHits(batch, width, height, grids, word, score, *limits, is_valid))

@@ -13,7 +13,8 @@ from tvm import te, tirx
 
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Inputs, Let, Request, Results, Schedule, register
-from tvm_vision.language.expr import Expr, cast, select, unravel
+from tvm_vision.language.expr import Expr, as_int64, cast, select, unravel
+from tvm_vision.language.table_checks import CheckTables
 from tvm_vision.tables import Level
 
 _FRACTION_BITS = 8
@@ -55,7 +56,13 @@ class Pyramid(Request[te.Tensor]):
     def declare(cls, inputs: Inputs, image: te.Tensor, channels: int, packed: bool = False) -> "Pyramid":
         """Declares the fields of an `api.sliding_window.atlas.Atlas` as the operator's next arguments."""
         levels = inputs.tensor("levels", ["level_count", len(Level._fields)], "int32", "constant")
-        return cls(image, levels, inputs.count("atlas_width"), inputs.count("atlas_height"), channels, packed)
+        pyramid = cls(image, levels, inputs.count("atlas_width"), inputs.count("atlas_height"), channels, packed)
+        height, width = image.shape[-3:-1]
+        has_pixels = tirx.any(levels.shape[0] == 0, tirx.min(width, height) > 0)
+        inputs.require(has_pixels, "levels: expected none for an image of {} x {} pixels", width, height)
+        message = "levels: row {} is not an image inside a region inside the atlas"
+        inputs.require_rows(levels.shape[0], pyramid._is_inside, message)
+        return pyramid
 
     @property
     def shape(self) -> tuple[Expr, ...]:
@@ -77,6 +84,12 @@ class Pyramid(Request[te.Tensor]):
 
     def level(self, number: Expr) -> Level:
         return Level(*(self.levels[number, field] for field in range(len(Level._fields))))
+
+    def _is_inside(self, number: Expr) -> Expr:
+        level = Level(*as_int64(self.level(number)))
+        across = level.left, level.x, level.width, level.right, self.width
+        down = level.top, level.y, level.height, level.bottom, self.height
+        return tirx.all(_is_nested(*across), _is_nested(*down))
 
     def column_tap(self, level: Level, x: Expr, let: Let) -> Tap:
         """For column `x` of the atlas."""
@@ -113,6 +126,10 @@ class Pyramid(Request[te.Tensor]):
         return atlas.tensor
 
 
+def _is_nested(low: Expr, start: Expr, size: Expr, high: Expr, limit: Expr) -> Expr:
+    return tirx.all(low >= 0, start >= low, size > 0, start + size <= high, high <= limit)
+
+
 def unpack(word: Expr, channel: int) -> Expr:
     return cast(word, "int32") >> 8 * channel & 0xFF
 
@@ -137,4 +154,6 @@ def _tap(i: Expr, size: Expr, source_size: Expr, let: Let) -> Tap:
 @register
 def pyramid(inputs: Inputs, schedule: Schedule, *, channels: int = 1) -> Results:
     image = inputs.tensor("image", ["height", "width", channels], "uint8")
-    return {"atlas": schedule(Pyramid.declare(inputs, image, channels))}
+    given = Pyramid.declare(inputs, image, channels)
+    _, (levels,) = schedule(CheckTables(inputs.row_requirements, [given.levels]))
+    return {"atlas": schedule(attrs.evolve(given, levels=levels))}

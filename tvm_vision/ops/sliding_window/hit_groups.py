@@ -28,6 +28,7 @@ _ROWS_AT_ONCE = 4
 _BUCKETS_AT_ONCE = 8
 _HITS_PER_BUCKET = 8
 _NONE = -1
+_INVALID_TABLES = -(2**31)
 
 
 @attrs.frozen(eq=False)
@@ -51,6 +52,8 @@ class GroupHits(Request[Results]):
     threshold: Expr
     max_hits: Expr
     max_output: Expr
+    is_valid: Expr
+    """Whether the operator's tables passed `CheckTables`. If not, every count is -2^31."""
 
     def compute(self, schedule: Schedule) -> Results:
         with ir.Program("group_hits") as program:
@@ -76,7 +79,7 @@ class HitList:
         self.request = request
         self._grids = request.grids
         shape = (request.batch, request.max_hits)
-        self._starts = program.array("line_starts", (request.batch, self._grids.total_rows + 1), "int32")
+        self._starts = program.array("row_starts", (request.batch, self._grids.total_rows + 1), "int32")
         self._xs, self._ys, self._levels, self.parents, self.members = (
             program.array(name, shape, "int32") for name in ("hit_xs", "hit_ys", "hit_levels", "parents", "members")
         )
@@ -329,7 +332,8 @@ class GroupList:
         for row in threads.strided(request.max_output - kept):
             write(kept + row, Rectangle(0, 0, 0, 0), 0)
         with ir.when(threads.rank == 0):
-            count[b] = select(hits.found(b) > request.max_hits, -hits.found(b), kept)
+            reported = select(hits.found(b) > request.max_hits, -hits.found(b), kept)
+            count[b] = select(request.is_valid, reported, _INVALID_TABLES)
 
 
 class _Buckets:
