@@ -174,7 +174,9 @@ def test_old_settings_find_todays_configs(release, target):
 def test_a_tuning_log_gives_its_winner(monkeypatch, tmp_path):
     shutil.copy(FIRST / "cpu-x86-64-v3.jsonl", tmp_path)
     monkeypatch.setenv("TVM_VISION_TUNING_LOGS", str(tmp_path))
-    assert tuned(Variant("integral_image"), "cpu:x86-64-v3").settings == {"IntegralConfig": {"least_pixels": 4194304}}
+    assert tuned(Variant("integral_image"), "cpu:x86-64-v3").settings == {
+        "IntegralConfig": {"min_parallel_pixels": 4194304}
+    }
 
 
 @pytest.mark.filterwarnings("error")

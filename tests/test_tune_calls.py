@@ -19,7 +19,7 @@ from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import SAMPLES, clustered_boxes, scores
 from tvm_vision.tuning import capture, search, trial
 
-WINNER = {"IntegralConfig": {"jobs": 4}}
+WINNER = {"IntegralConfig": {"tasks": 4}}
 
 
 @pytest.fixture(autouse=True)

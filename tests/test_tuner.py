@@ -126,9 +126,9 @@ def test_a_result_unlike_the_references_is_an_error(tune, monkeypatch, capsys):
 
 
 def test_faulty_candidates_are_logged_and_never_chosen(tune, spoil, capsys):
-    spoil(lambda variant: FAULTS.get(variant.settings.get("IntegralConfig", {}).get("jobs")))
+    spoil(lambda variant: FAULTS.get(variant.settings.get("IntegralConfig", {}).get("tasks")))
     status, log = tune("--target", "cpu", "--timeout", "6")
-    outcomes = {record.config.get("IntegralConfig", {}).get("jobs"): record for record in log}
+    outcomes = {record.config.get("IntegralConfig", {}).get("tasks"): record for record in log}
     errors = {jobs: record.error.partition(":")[0] for jobs, record in outcomes.items() if record.us is None}
     assert status == 0
     assert errors == {4: "ChildProcessError", 8: "TimeoutError", 32: "AssertionError"}

@@ -27,12 +27,13 @@ FORMAT_1 = (
     '{"format": 1, "operator": "nms", "size": "small", "workload": "nms 1000", "config": {}, "us": 30.5, '
     '"device": "a card", "tvm": "0.27.0.post1"}\n'
     '{"format": 1, "operator": "nms", "size": "small", "workload": "nms 1000", '
-    '"config": {"SuppressConfig": {"parts": 4}}, "us": null, "error": "TimeoutError", "device": "a card", "tvm": "0"}\n'
+    '"config": {"NmsConfig": {"threads_per_box": 4}}, "us": null, "error": "TimeoutError", '
+    '"device": "a card", "tvm": "0"}\n'
 )
 
 
 def record(parts, us, workload="a", **fields):
-    config = {"SuppressConfig": {"parts": parts}} if parts else {}
+    config = {"NmsConfig": {"threads_per_box": parts}} if parts else {}
     usual = {"operator": "nms", "size": "small", "device": "a card", "tvm": "0"}
     return Record(**usual | fields, workload=workload, config=config, us=us)
 
@@ -88,7 +89,7 @@ def test_a_damaged_log_is_refused_or_harmless(log, rng):
 
 
 @pytest.mark.parametrize(
-    ("others", "parts"),
+    ("others", "threads_per_box"),
     [
         ([record(4, 5), record(4, 11, "b"), record(1, 9), record(1, 9, "b")], 4),
         ([record(4, 5), record(4, None, "b"), record(1, 9), record(1, 9, "b")], 1),
@@ -104,7 +105,7 @@ def test_which_record_wins(others, parts):
 
 @pytest.mark.parametrize(("us", "wins"), [(7.9, False), (7.7, True)])
 def test_a_further_change_has_to_earn_its_place(us, wins):
-    further = attrs.evolve(record(4, us), config={"SuppressConfig": {"parts": 4, "chunk": 2048}})
+    further = attrs.evolve(record(4, us), config={"NmsConfig": {"threads_per_box": 4, "chunk": 2048}})
     assert choice.best([record(None, 10), record(4, 8), further]) == (further if wins else record(4, 8)).config
 
 
@@ -134,7 +135,11 @@ def write(monkeypatch, tmp_path):
 
 
 def parts_for(size, operator="nms", **options):
-    return choice.tuned(Variant(operator, options), "cuda:sm_90", size).settings.get("SuppressConfig", {}).get("parts")
+    return (
+        choice.tuned(Variant(operator, options), "cuda:sm_90", size)
+        .settings.get("NmsConfig", {})
+        .get("threads_per_box")
+    )
 
 
 @pytest.mark.parametrize("operator", ["nms", "batched_nms"])
@@ -186,7 +191,7 @@ def test_a_warm_call_picks_its_module_by_size(monkeypatch, library):
 
 def test_a_setting_that_is_no_candidate_is_ignored():
     default = lower(Variant("nms"), Cuda("sm_90").schedule())
-    with pytest.warns(UserWarning, match="SuppressConfig.parts = 3 is unknown"):
+    with pytest.warns(UserWarning, match="NmsConfig.threads_per_box = 3 is unknown"):
         found = lower(Variant("nms", settings=record(3, 1).config), Cuda("sm_90").schedule())
     assert found.function.script() == default.function.script()
 

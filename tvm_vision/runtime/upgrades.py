@@ -23,8 +23,32 @@ from .signature import Signature
 
 Json = dict[str, Any]
 
-RENAMED_CONFIGS: dict[str, str] = {}
-RENAMED_FIELDS: dict[str, dict[str, str]] = {}
+RENAMED_CONFIGS = {
+    "ClassesConfig": "PerClassNmsConfig",
+    "LevelsConfig": "LevelTopKConfig",
+    "SoftConfig": "SoftNmsConfig",
+    "SuppressConfig": "NmsConfig",
+}
+RENAMED_FIELDS = {
+    "CascadeTileConfig": {"few": "warp_finish_windows"},
+    "ClassesConfig": {"marked_classes": "classes_per_warp"},
+    "HogBlocksConfig": {"longest_strip": "max_strip_rows", "strip": "strip_rows"},
+    "IntegralConfig": {"jobs": "tasks", "least_pixels": "min_parallel_pixels"},
+    "IouConfig": {"streams": "streaming_stores"},
+    "LevelsConfig": {"spans": "max_chunks", "thinning": "min_reduction"},
+    "MasksConfig": {"band": "rows_per_block", "strip": "rows_per_warp"},
+    "PasteConfig": {"band": "rows_per_block"},
+    "PyramidConfig": {"spread": "blocks_per_tile"},
+    "RoiAlignConfig": {"ordinary": "channels_first"},
+    "SoftConfig": {"offers": "nominees"},
+    "SortConfig": {
+        "count_threads": "rank_sort_threads",
+        "counted_run": "rank_sort_run",
+        "sorted_run": "radix_sort_run",
+        "span_tile": "chunk_tile",
+    },
+    "SuppressConfig": {"parts": "threads_per_box", "short": "single_block_length"},
+}
 """By the old name of their config class."""
 RENAMED_OPTIONS = {"letterbox": {"pictures": "list_length"}}
 """By operator."""
@@ -35,6 +59,7 @@ ADDED_OPTIONS: dict[str, Json] = {
     "integral_image": {"channels_last": False},
     "letterbox": {"image_channels": 3, "input_channels": 3, "normalized": False, "antialias": False},
     "multiclass_nms": {"multi_label": True, "box_per_class": False},
+    "paste_masks": {"square": True},
     "yolo_detect": _YOLO_OPTIONS,
     "yolov8_detect": _YOLO_OPTIONS,
     "yolox_detect": _YOLO_OPTIONS,

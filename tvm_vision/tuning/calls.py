@@ -22,7 +22,7 @@ class SettingsUsed(NamedTuple):
     settings: dict[str, dict[str, Any]]
     """The values that differ from the defaults, by config class and field."""
     source: str
-    """The log and the workloads that decided, or "the defaults"."""
+    """The log and the workloads that decided, or "the defaults", or the precompiled folder."""
 
 
 def tune(function: Callable[[], object], *, budget: float = 300.0) -> list[TuningOutcome]:
@@ -61,7 +61,7 @@ def settings_used(function: Callable[[], object]) -> list[SettingsUsed]:
     def note(launch: Launch) -> None:
         variant = launch.variant
         elements = size_of(launch.arguments) or 0
-        source = choose(variant, str(launch.target), elements).source
+        source = str(launch.precompiled or choose(variant, str(launch.target), elements).source)
         used.append(SettingsUsed(variant.operator, elements, variant.settings, source))
 
     with watched(note):

@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from tvm_vision.api.call import Launch, watched
-from tvm_vision.compiler.cache import entry_folder
+from tvm_vision.compiler.cache import entry_folder, load_or_build
 from tvm_vision.compiler.logs import size_of
 from tvm_vision.compiler.targets import Target
 from tvm_vision.compiler.tunables import Change, changes
@@ -70,6 +70,8 @@ def capture(function: Callable[[], object], name: str, folder: Path, tracker: Tr
         digest = hashlib.sha256(str(variant).encode() + data).hexdigest()[:8]
         (folder / digest).write_bytes(data)
         shapes = " ".join("x".join(map(str, value.shape)) for value in arguments if hasattr(value, "shape"))
+        if launch.precompiled:
+            load_or_build(launch.variant, launch.target)  # The witness has to be in the cache.
         found[key] = Workload(
             name or f"{variant.operator} {shapes} #{digest}",
             variant,

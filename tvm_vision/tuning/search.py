@@ -18,7 +18,7 @@ from tvm.support.popen_pool import PopenPoolExecutor, PopenWorker
 
 from tvm_vision.api.call import choose_again
 from tvm_vision.compiler import logs
-from tvm_vision.compiler.cache import entry_folder
+from tvm_vision.compiler.cache import entry_folder, remove_abandoned_builds
 from tvm_vision.compiler.logs import Record
 from tvm_vision.compiler.settings import best, config_key, gains, tuned, user_logs
 from tvm_vision.compiler.tunables import Change
@@ -81,6 +81,7 @@ class Search:
             self._worker.kill()
             pool.shutdown(wait=False)
             choose_again()
+            remove_abandoned_builds()
 
     def _next_round(self, workloads: list[Workload]) -> list[_Candidate]:
         """Searches each workload alone and with its size class, round-robin so that a short budget reaches all."""

@@ -1,6 +1,5 @@
 """The steps of a tuning trial. Each runs in a worker process, which may be killed at any moment."""
 
-import ctypes
 import math
 import pickle
 import statistics
@@ -87,7 +86,6 @@ def _connect(tracker: Tracker) -> Any:
 def _gpu(index: int) -> Any:
     """A worker imports TVM before anything else, and TVM has then given up on a CUDA runtime that pip installed."""
     load_cuda_runtime()
-    ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
     return tvm.cuda(index)
 
 

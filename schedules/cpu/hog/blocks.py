@@ -29,10 +29,10 @@ _MAX_LOCAL_VALUES = 1 << 22
 class HogBlocksConfig:
     lanes: int = 16
     """The least width of a strip, in blocks."""
-    strip: int = 24
+    strip_rows: int = 24
     """The height of a strip, in rows of blocks."""
 
-    search_space: ClassVar = {"lanes": (8, 16, 32), "strip": (12, 24, 48)}
+    search_space: ClassVar = {"lanes": (8, 16, 32), "strip_rows": (12, 24, 48)}
 
 
 @CpuSchedule.program(Blocks)
@@ -44,13 +44,13 @@ def blocks(request: Blocks, schedule: CpuSchedule) -> te.Tensor:
     if width * max(_depth(y) * _phases(x), x.cells) * request.geometry.column_length > _MAX_LOCAL_VALUES:
         return request.compute(schedule)
     across = width - overhang
-    grid = request.image.shape[0], tirx.ceildiv(request.rows, config.strip), tirx.ceildiv(request.columns, across)
+    grid = request.image.shape[0], tirx.ceildiv(request.rows, config.strip_rows), tirx.ceildiv(request.columns, across)
     with ir.Program("hog_blocks") as program:
         result = program.array("blocks", request.shape, "float32")
         for task in ir.parallel(grid[0] * grid[1] * grid[2]):
             b, number, tile = map(ir.let, unravel(task, grid))
-            first_row, first_column = ir.let(number * config.strip), ir.let(tile * across)
-            rows = ir.let(tirx.min(request.rows - first_row, config.strip))
+            first_row, first_column = ir.let(number * config.strip_rows), ir.let(tile * across)
+            rows = ir.let(tirx.min(request.rows - first_row, config.strip_rows))
             columns = ir.let(tirx.min(request.columns - first_column, across))
             strip = _Strip(request, width, (b, first_row * y.step, first_column * x.step))
             # The first two iterations only fill the ring buffer of three rows.

@@ -23,13 +23,13 @@ _ROWS_AT_ONCE = 8
 
 @attrs.frozen
 class IntegralConfig:
-    jobs: int = 16
+    tasks: int = 16
     """A batch with fewer images than this is cut into bands, to make about this many jobs."""
-    least_rows: int = 64
-    least_pixels: int = 1 << 22
+    min_band_rows: int = 64
+    min_parallel_pixels: int = 1 << 22
     """A batch with fewer pixels than this runs on one thread. Sums of 64 bits count as four pixels."""
 
-    search_space: ClassVar = {"jobs": (4, 8, 16, 32, 64), "least_pixels": (1 << 18, 1 << 20, 1 << 22)}
+    search_space: ClassVar = {"tasks": (4, 8, 16, 32, 64), "min_parallel_pixels": (1 << 18, 1 << 20, 1 << 22)}
 
 
 @CpuSchedule.program(Integral)
@@ -39,8 +39,8 @@ def integral(request: Integral, schedule: CpuSchedule) -> te.Tensor:
     batch, rows, _ = request.shape
     width = terms.shape[2]
     dtype = dtype_of(terms)
-    is_small = batch * rows * width < config.least_pixels // (bits_of(dtype) // 32) ** 2
-    bands = select(is_small, 1, tirx.max(tirx.min(config.jobs // tirx.max(batch, 1), rows // config.least_rows), 1))
+    is_small = batch * rows * width < config.min_parallel_pixels // (bits_of(dtype) // 32) ** 2
+    bands = select(is_small, 1, tirx.max(tirx.min(config.tasks // tirx.max(batch, 1), rows // config.min_band_rows), 1))
     with ir.Program("integral") as program:
         table = program.array("table", request.shape, request.dtype)
         sums = program.array("column_sums", (batch, bands - 1, width), dtype)

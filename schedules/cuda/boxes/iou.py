@@ -24,10 +24,10 @@ from .tile import BoxTile, Candidate
 @attrs.frozen
 class IouConfig:
     threads: int = 128
-    streams: bool = True
+    streaming_stores: bool = True
     """Whether to use streaming stores (`__stcs`), which are evicted from the cache first."""
 
-    search_space: ClassVar = {"threads": (64, 128, 192), "streams": (False, True)}
+    search_space: ClassVar = {"threads": (64, 128, 192), "streaming_stores": (False, True)}
 
 
 @CudaSchedule.program(PairwiseIou)
@@ -60,7 +60,7 @@ def pairwise_iou(request: PairwiseIou, schedule: CudaSchedule) -> te.Tensor:
 
                 def write(row: Expr) -> None:
                     iou = select(has_bit(touching, row), found[row, block.thread], 0)
-                    if config.streams:
+                    if config.streaming_stores:
                         store_streaming(result[top + row, column], iou)
                     else:
                         result[top + row, column] = iou

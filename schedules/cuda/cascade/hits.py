@@ -39,12 +39,12 @@ class CascadeTileConfig:
     warps: int = 8
     """It divides `TILE`. The fewer warps, the more slots each thread has."""
     resident_warps: int = 32
-    few: int = 32
+    warp_finish_windows: int = 32
     """With at most this many windows alive, each gets a whole warp."""
     capacities: tuple[int, ...] = (7800, 22000)
     """The capacities compiled for the shared copy, in cells. The first holds a tile of upright 24 x 24 windows."""
 
-    search_space: ClassVar = {"warps": (8, 16), "resident_warps": (32, 40), "few": (12, 20, 32, 48)}
+    search_space: ClassVar = {"warps": (8, 16), "resident_warps": (32, 40), "warp_finish_windows": (12, 20, 32, 48)}
 
 
 @CudaSchedule.program(CascadeHits)
@@ -68,7 +68,7 @@ def cascade_hits(request: CascadeHits, schedule: CudaSchedule) -> te.Tensor:
                         if capacity
                         else _GlobalTables(request, tile)
                     )
-                    _TileScan(request, block, tile, tables, config.few).run(number, hits, failed)
+                    _TileScan(request, block, tile, tables, config.warp_finish_windows).run(number, hits, failed)
         drop_skipped(request, schedule, hits, failed)
     return hits.tensor
 
@@ -168,12 +168,14 @@ class _Assignment(NamedTuple):
 class _TileScan:
     """A tile, as one thread of its block sees it."""
 
-    def __init__(self, request: CascadeHits, block: Block, tile: Tile, tables: _GlobalTables, few: int) -> None:
+    def __init__(
+        self, request: CascadeHits, block: Block, tile: Tile, tables: _GlobalTables, warp_finish_windows: int
+    ) -> None:
         self._request = request
         self._block = block
         self._tile = tile
         self._tables = tables
-        self._few = few
+        self._warp_finish_windows = warp_finish_windows
         self._slots = TILE // block.warps
         self._skew = ir.let(Layout(request).origin(tile, 0, 1) % WARP)
         self._alive = block.shared("alive", WARP, "uint32")
@@ -186,7 +188,7 @@ class _TileScan:
         self._drop_low_contrast()
         alive = ir.variable(self._alive[block.lane])
         count = ir.variable(TILE * TILE)
-        with ir.repeat(stage.value < self._request.stages.count, count.value > self._few):
+        with ir.repeat(stage.value < self._request.stages.count, count.value > self._warp_finish_windows):
             self._run_stage(stage.value, alive.value)
             with ir.when(stage.value == 0):
                 self._skip(alive.value, number, failed)

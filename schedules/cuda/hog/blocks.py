@@ -46,14 +46,14 @@ _MAX_UNROLLED = 256
 class HogBlocksConfig:
     pixels: int = 320
     """The width of a strip, in pixels."""
-    longest_strip: int = 24
+    max_strip_rows: int = 24
     """The most rows of HOG blocks in a strip. Strips overlap where they meet, so longer ones waste less."""
     spare_registers: int = 56
     """A thread's registers beside its column sums. They limit how many thread blocks fit a multiprocessor."""
 
     search_space: ClassVar = {
         "pixels": (128, 192, 256, 320),
-        "longest_strip": (12, 24, 48),
+        "max_strip_rows": (12, 24, 48),
         "spare_registers": (36, 56),
     }
 
@@ -140,7 +140,7 @@ def blocks(request: Blocks, schedule: CudaSchedule) -> te.Tensor:
     batch = request.image.shape[0]
     tiles = tirx.ceildiv(request.columns, tiling.across)
     rows = tirx.ceildiv(request.rows, tiling.phases)
-    longest = config.longest_strip if tiling.advance_by == tiling.rows_read else 1
+    longest = config.max_strip_rows if tiling.advance_by == tiling.rows_read else 1
     wave = resident * schedule.device.multiprocessors
     with ir.Program("hog_blocks") as program:
         result = program.array("blocks", request.shape, "float32")

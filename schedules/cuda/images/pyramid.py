@@ -27,14 +27,14 @@ class PyramidConfig:
     rows_in_flight: int = 4
     """Rows whose loads are issued before any is stored. It divides 32."""
     resident: int = 16
-    spread: int = 2
+    blocks_per_tile: int = 2
     """Each level gets this many blocks for each tile of an average level. In a larger level, a block takes several."""
 
     search_space: ClassVar = {
         "warps": (2, 4, 8),
         "rows_in_flight": (2, 4, 8),
         "resident": (4, 8, 16, 24),
-        "spread": (1, 2, 3),
+        "blocks_per_tile": (1, 2, 3),
     }
 
 
@@ -44,7 +44,7 @@ def pyramid(request: Pyramid, schedule: CudaSchedule) -> te.Tensor:
     levels = request.levels.shape[0]
     tile_width = config.warps * WARP
     tiles = tirx.ceildiv(request.width, tile_width) * tirx.ceildiv(request.height, WARP)
-    blocks_per_level = tirx.ceildiv(tiles * config.spread, tirx.max(levels, 1))
+    blocks_per_level = tirx.ceildiv(tiles * config.blocks_per_tile, tirx.max(levels, 1))
     with ir.Program("pyramid") as program:
         atlas = program.array("atlas", request.shape, request.dtype)
         with kernel(request.tasks * blocks_per_level, tile_width, config.resident) as block:

@@ -38,32 +38,32 @@ _MAX_CHUNK = 32 * _TILE
 
 
 @attrs.frozen
-class SuppressConfig:
+class NmsConfig:
     chunk: int = _MAX_CHUNK
     early_chunk: int = 1024
     """The minimum size of the first `early_chunks`. They shrink with a low limit, which is often reached in them."""
     early_chunks: int = 3
     kept_blocks: int = 32
     """How many blocks split the kept boxes, for each tile of the chunk."""
-    parts: int = 2
+    threads_per_box: int = 2
     """How many threads split a box's tests against one tile: 1, 2 or 4."""
     decide_threads: int = 1024
-    short: int = 320
+    single_block_length: int = 320
     """The longest list for `single_block.py`. Picked by hand; the benchmark's smallest `nms` row is just below it."""
 
     search_space: ClassVar = {
-        "parts": (1, 2, 4),
+        "threads_per_box": (1, 2, 4),
         "chunk": (2048, 4096),
         "early_chunk": (1024, 2048),
         "early_chunks": (1, 3),
         "kept_blocks": (16, 32, 64),
-        "short": (256, 320, 512),
+        "single_block_length": (256, 320, 512),
     }
 
 
 @CudaSchedule.program(Suppress)
 def suppress(request: Suppress, schedule: CudaSchedule) -> tuple[te.Tensor, te.Tensor]:
-    config = schedule.config(SuppressConfig)
+    config = schedule.config(NmsConfig)
     batch, n = request.scores.shape
     with ir.Program("suppress") as program:
         indices = program.array("indices", (batch, request.limit), "int64")
@@ -73,8 +73,8 @@ def suppress(request: Suppress, schedule: CudaSchedule) -> tuple[te.Tensor, te.T
             with case(request.limit == 0):
                 for b in each(batch):
                     counts[b] = 0
-            with case(n <= config.short):
-                suppress_in_block(request, indices, counts, config.short)
+            with case(n <= config.single_block_length):
+                suppress_in_block(request, indices, counts, config.single_block_length)
             with case():
                 lists = _Lists(program, request, config, indices, counts)
                 lists.sort(program, schedule)
@@ -84,7 +84,7 @@ def suppress(request: Suppress, schedule: CudaSchedule) -> tuple[te.Tensor, te.T
     return indices.tensor, counts.tensor
 
 
-def _chunks(length: Expr, limit: Expr, config: SuppressConfig) -> Iterator[tuple[Expr, Expr]]:
+def _chunks(length: Expr, limit: Expr, config: NmsConfig) -> Iterator[tuple[Expr, Expr]]:
     """A loop over (start, size)."""
     early = ir.host_let(tirx.min(tirx.max(tirx.min(limit, config.chunk) * 2, config.early_chunk), config.chunk))
     early_count = ir.host_let(tirx.min(tirx.ceildiv(length, early), config.early_chunks))
@@ -97,7 +97,7 @@ class _Lists:
     """Each image's boxes in order of score, and their state during NMS."""
 
     def __init__(
-        self, program: ir.Program, request: Suppress, config: SuppressConfig, indices: ir.Array, counts: ir.Array
+        self, program: ir.Program, request: Suppress, config: NmsConfig, indices: ir.Array, counts: ir.Array
     ) -> None:
         self.request = request
         self.config = config
@@ -108,7 +108,7 @@ class _Lists:
         self.length = ir.host_let(length)
         self.limit = ir.host_let(request.limit)
         self.group_type = None if request.groups is None else dtype_of(request.groups)
-        images = select(n > config.short, self.batch, 0)
+        images = select(n > config.single_block_length, self.batch, 0)
         shape = (images, length)
         tiles = tirx.ceildiv(tirx.min(length, config.chunk), _TILE)
         self.count = program.array("count_so_far", (images,), "int32")
@@ -151,7 +151,7 @@ class _Lists:
     def compare(self, start: Expr, size: Expr) -> None:
         """A block tests one tile of the chunk against an earlier tile, or against its part of the kept boxes."""
         request = self.request
-        parts = self.config.parts
+        parts = self.config.threads_per_box
         tiles = tirx.ceildiv(size, _TILE)
         kept_blocks = tirx.min(tirx.ceildiv(tirx.min(start, self.limit), _TILE), self.config.kept_blocks)
         with kernel(self.batch * tiles * (tiles + kept_blocks), _TILE * parts, resident=8 // parts) as block:

@@ -18,7 +18,7 @@ from ..primitives.comparison_rank import LaneSums, count_leading
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.warp import ballot
 from ..schedule import CudaSchedule
-from .per_class import ClassesConfig
+from .per_class import PerClassNmsConfig
 from .trim_survivors import has_many_lists, trimmed
 
 _MAX_RANKED_IN_BLOCK = 512
@@ -27,7 +27,7 @@ _MAX_RANKED_IN_BLOCK = 512
 
 @CudaSchedule.program(MergeClasses)
 def merge_classes(request: MergeClasses, schedule: CudaSchedule) -> Results:
-    config = schedule.config(ClassesConfig)
+    config = schedule.config(PerClassNmsConfig)
     batch, _, classes = request.scores.shape
     request = attrs.evolve(request, survivors=trimmed(request.survivors, request.limit))
     with ir.Program("merge_classes") as program:

@@ -36,8 +36,8 @@ _PENDING = -1
 
 
 @attrs.frozen
-class ClassesConfig:
-    marked_classes: int = 16
+class PerClassNmsConfig:
+    classes_per_warp: int = 16
     """How many classes a warp tests, for its 32 boxes."""
     tile: TileShape = TileShape(256, 4)
     blocks: int = 528
@@ -48,7 +48,7 @@ class ClassesConfig:
     merge_ways: int = 2
 
     search_space: ClassVar = {
-        "marked_classes": (4, 8, 16),
+        "classes_per_warp": (4, 8, 16),
         "tile": (TileShape(256, 4), TileShape(512, 2)),
         "blocks": (528, 1056),
         "merge_threads": (256, 512, 1024),
@@ -59,7 +59,7 @@ class ClassesConfig:
 
 @CudaSchedule.program(SuppressClasses)
 def suppress_classes(request: SuppressClasses, schedule: CudaSchedule) -> Survivors:
-    config = schedule.config(ClassesConfig)
+    config = schedule.config(PerClassNmsConfig)
     batch, n, classes = request.scores.shape
     key_type = f"uint{bits_of(dtype_of(request.scores))}"
     max_blocks = tirx.min(batch * classes, schedule.device.scaled(config.blocks))
@@ -104,7 +104,7 @@ def suppress_classes(request: SuppressClasses, schedule: CudaSchedule) -> Surviv
     return Survivors(kept_keys.tensor, kept_indices.tensor, counts.tensor)
 
 
-def _mark_by_classes(request: SuppressClasses, marks: ir.Array, config: ClassesConfig) -> None:
+def _mark_by_classes(request: SuppressClasses, marks: ir.Array, config: PerClassNmsConfig) -> None:
     """Neighboring threads read neighboring classes, each for 32 boxes."""
     batch, n, classes = request.scores.shape
     words = marks.shape[2]
@@ -119,11 +119,11 @@ def _mark_by_classes(request: SuppressClasses, marks: ir.Array, config: ClassesC
         marks[b, c, word] = own.value & first_bits(n - word * WARP)
 
 
-def _mark_by_boxes(request: SuppressClasses, marks: ir.Array, config: ClassesConfig) -> None:
+def _mark_by_boxes(request: SuppressClasses, marks: ir.Array, config: PerClassNmsConfig) -> None:
     """Neighboring threads read neighboring boxes, each for a few classes."""
     batch, n, classes = request.scores.shape
     words = marks.shape[2]
-    width = config.marked_classes
+    width = config.classes_per_warp
     width = min(width, classes.value) if isinstance(classes, tirx.IntImm) else width
     parts = tirx.ceildiv(classes, width)
     with kernel(tirx.ceildiv(batch * parts * words, 4), 4 * WARP, resident=8) as block:

@@ -31,11 +31,11 @@ _NO_INDEX = 2**31 - 1
 
 
 @attrs.frozen
-class SoftConfig:
-    offers: int = 4
+class SoftNmsConfig:
+    nominees: int = 4
     """How many boxes each warp nominates. With fewer, a round is faster but selects fewer boxes."""
 
-    search_space: ClassVar = {"offers": (3, 4, 5, 6)}
+    search_space: ClassVar = {"nominees": (3, 4, 5, 6)}
 
 
 @CudaSchedule.program(SoftSuppress)
@@ -44,7 +44,7 @@ def soft_suppress(request: SoftSuppress, schedule: CudaSchedule) -> Results:
         selected = SelectedList(program, request)
         boxes = _Boxes(program, request)
         with kernel(1, _THREADS) as block:
-            rounds = _Rounds(block, request, boxes, schedule.config(SoftConfig).offers, schedule.arch)
+            rounds = _Rounds(block, request, boxes, schedule.config(SoftNmsConfig).nominees, schedule.arch)
             boxes.load(block)
             count = ir.variable(0)
             added = ir.variable(0)

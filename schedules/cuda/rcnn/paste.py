@@ -21,10 +21,10 @@ from ..schedule import CudaSchedule
 @attrs.frozen
 class PasteConfig:
     threads: int = 256
-    band: int = 8
+    rows_per_block: int = 8
     """The rows of a block."""
 
-    search_space: ClassVar = {"threads": (128, 256, 512), "band": (4, 8, 16, 32)}
+    search_space: ClassVar = {"threads": (128, 256, 512), "rows_per_block": (4, 8, 16, 32)}
 
 
 @CudaSchedule.program(PasteMasks)
@@ -33,10 +33,10 @@ def paste_masks(request: PasteMasks, schedule: CudaSchedule) -> te.Tensor:
     count, height, width = request.shape
     with ir.Program("paste_masks") as program:
         pasted = program.array("pasted", request.shape, request.dtype)
-        bands = ir.host_let(tirx.ceildiv(height, config.band))
+        bands = ir.host_let(tirx.ceildiv(height, config.rows_per_block))
         with kernel(count * bands, config.threads, resident=1024 // config.threads) as block:
-            k, top = ir.let(block.index // bands), ir.let(block.index % bands * config.band)
-            bottom = ir.let(tirx.min(top + config.band, height))
+            k, top = ir.let(block.index // bands), ir.let(block.index % bands * config.rows_per_block)
+            bottom = ir.let(tirx.min(top + config.rows_per_block, height))
             clear(block, pasted[k, top, 0], ir.let((bottom - top) * width))
             columns, rows = request.axes(k)
             box_rows = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))

@@ -52,12 +52,12 @@ _CHANNELS_LAST = ThreadBudget(4, 24), ThreadBudget(4, 32), ThreadBudget(2, 32)
 
 @attrs.frozen
 class RoiAlignConfig:
-    ordinary: ThreadBudget = _CHANNELS_FIRST[0]
+    channels_first: ThreadBudget = _CHANNELS_FIRST[0]
     warps: int = 4
     """The warps of a block, for NCHW features."""
     channels_last: ThreadBudget = _CHANNELS_LAST[0]
 
-    search_space: ClassVar = {"ordinary": _CHANNELS_FIRST, "warps": (2, 4, 8), "channels_last": _CHANNELS_LAST}
+    search_space: ClassVar = {"channels_first": _CHANNELS_FIRST, "warps": (2, 4, 8), "channels_last": _CHANNELS_LAST}
 
 
 @CudaSchedule.program(PoolRois)
@@ -71,7 +71,7 @@ def pool_rois(request: PoolRois, schedule: CudaSchedule) -> te.Tensor:
             with case(strides.channel < strides.column):
                 _pool_channels_last(pooling, config.channels_last)
             with case():
-                _pool_channels_first(pooling, config.ordinary, config.warps)
+                _pool_channels_first(pooling, config.channels_first, config.warps)
     return pooled.tensor
 
 

@@ -78,12 +78,12 @@ def sort_rows(program: ir.Program, rows: Segments, schedule: CudaSchedule, singl
     count = evaluated.count
     length = evaluated.length
     items = product(evaluated.count, evaluated.length)
-    is_rank_sorted = ir.host_let(tirx.all(count <= _MAX_RANK_SORT_ROWS, items <= config.counted_items))
-    is_long = length > config.sorted_run
+    is_rank_sorted = ir.host_let(tirx.all(count <= _MAX_RANK_SORT_ROWS, items <= config.rank_sort_items))
+    is_long = length > config.radix_sort_run
     is_radix_sorted = ir.host_let(
-        tirx.all(is_long, length <= _MAX_MERGED_RUNS * config.sorted_run, items <= config.merged_items)
+        tirx.all(is_long, length <= _MAX_MERGED_RUNS * config.radix_sort_run, items <= config.radix_sort_items)
     )
-    chunk = cast(config.sorted_run, "int32")
+    chunk = cast(config.radix_sort_run, "int32")
     if evaluated.top_k is not None:
         # Each chunk is several times longer than its run, so that a block writes much less than it reads.
         max_chunks = length // tirx.max(evaluated.top_k, 512) // 8
@@ -97,12 +97,10 @@ def sort_rows(program: ir.Program, rows: Segments, schedule: CudaSchedule, singl
                 block_topk(evaluated)
         with case(ir.host_let(tirx.any(is_rank_sorted, is_radix_sorted))):
             may_merge = tirx.all(
-                rows.length > min(config.longest_counted_run, config.sorted_run),
+                rows.length > min(config.max_rank_sort_run, config.radix_sort_run),
                 tirx.Not(fits_block_topk(rows, schedule.device)),
             )
-            rank_sorted_run = select(
-                length <= config.longest_counted_run, config.longest_counted_run, config.counted_run
-            )
+            rank_sorted_run = select(length <= config.max_rank_sort_run, config.max_rank_sort_run, config.rank_sort_run)
             runs = MergeSort(program, rows, config, select(is_rank_sorted, rank_sorted_run, chunk), may_merge)
             with ir.when(is_rank_sorted):
                 runs.rank_sort_runs()
@@ -132,7 +130,9 @@ def _selects_first(rows: Segments, config: SortConfig) -> Expr:
     """Whether k is small enough that selecting the top k before sorting them is faster."""
     if rows.top_k is None:
         return tirx.const(False)
-    return tirx.all(rows.length > config.sorted_run, rows.top_k <= tirx.min(config.span_tile.size, rows.length // 2))
+    return tirx.all(
+        rows.length > config.radix_sort_run, rows.top_k <= tirx.min(config.chunk_tile.size, rows.length // 2)
+    )
 
 
 def _fitted(config: SortConfig, key_type: str, device: Device) -> SortConfig:
@@ -147,11 +147,11 @@ def _fitted(config: SortConfig, key_type: str, device: Device) -> SortConfig:
             tile = TileShape(threads // 2, items) if threads > DIGITS else TileShape(threads, items // 2)
         return tile
 
-    span_tile = halved(config.span_tile)
+    chunk_tile = halved(config.chunk_tile)
     pass_tile = halved(config.pass_tile)
     tiles = tuple(tile for tile in config.tiles if tile.shared_bytes(key_type) <= capacity)
-    sorted_run = min(config.sorted_run, span_tile.size)
-    return attrs.evolve(config, tiles=tiles, span_tile=span_tile, pass_tile=pass_tile, sorted_run=sorted_run)
+    radix_sort_run = min(config.radix_sort_run, chunk_tile.size)
+    return attrs.evolve(config, tiles=tiles, chunk_tile=chunk_tile, pass_tile=pass_tile, radix_sort_run=radix_sort_run)
 
 
 def _rank_sort(rows: Segments) -> None:

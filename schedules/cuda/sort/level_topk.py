@@ -24,22 +24,22 @@ _MIN_K = 512
 
 
 @attrs.frozen
-class LevelsConfig:
+class LevelTopKConfig:
     threads: int = 1024
-    thinning: int = 12
+    min_reduction: int = 12
     """A chunk is at least this many times longer than k."""
-    spans: int = 100
+    max_chunks: int = 100
     """The most chunks in a level, before `Device.scaled`."""
 
-    search_space: ClassVar = {"threads": (512, 1024), "thinning": (8, 12, 16), "spans": (64, 100, 132)}
+    search_space: ClassVar = {"threads": (512, 1024), "min_reduction": (8, 12, 16), "max_chunks": (64, 100, 132)}
 
 
 @CudaSchedule.program(LevelTopK)
 def level_topk(request: LevelTopK, schedule: CudaSchedule) -> te.Tensor:
-    config = schedule.config(LevelsConfig)
+    config = schedule.config(LevelTopKConfig)
     batch, levels, k = request.shape
-    max_chunks = request.longest // tirx.max(request.top_k, _MIN_K) // config.thinning
-    chunks = tirx.max(tirx.min(max_chunks, schedule.device.scaled(config.spans)), 1)
+    max_chunks = request.longest // tirx.max(request.top_k, _MIN_K) // config.min_reduction
+    chunks = tirx.max(tirx.min(max_chunks, schedule.device.scaled(config.max_chunks)), 1)
     with ir.Program("level_topk") as program:
         best = program.array("best_positions", request.shape, "int32")
         keys = program.array("listed_keys", (batch * levels, chunks * k), request.key_type)

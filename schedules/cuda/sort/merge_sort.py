@@ -23,8 +23,10 @@ class MergeSort:
     """The runs of every row, one after another. A row with only one run is written straight to the result."""
 
     def __init__(self, program: ir.Program, rows: Segments, config: SortConfig, chunk: Expr, may_merge: Expr) -> None:
-        selected = 0 if rows.top_k is None else config.blocks * config.span_tile.size
-        capacity = tirx.min(product(rows.count, rows.length), max(config.counted_items, config.merged_items, selected))
+        selected = 0 if rows.top_k is None else config.blocks * config.chunk_tile.size
+        capacity = tirx.min(
+            product(rows.count, rows.length), max(config.rank_sort_items, config.radix_sort_items, selected)
+        )
         capacity = select(may_merge, capacity, 0)
         self._keys = program.array("run_keys", (capacity,), rows.key_type)
         self._indices = program.array("run_indices", (capacity,), "int32")
@@ -42,8 +44,8 @@ class MergeSort:
         rows = self._rows
         chunk = self._chunk
         run_blocks = tirx.ceildiv(self._rows.length, WARP)
-        longest = self._config.longest_counted_run
-        with kernel(rows.count * run_blocks, self._config.count_threads) as block:
+        longest = self._config.max_rank_sort_run
+        with kernel(rows.count * run_blocks, self._config.rank_sort_threads) as block:
             keys = block.shared("keys", longest, rows.key_type)
             lane_sums = LaneSums(block)
             row, group = ir.let(block.index // run_blocks), ir.let(block.index % run_blocks)
@@ -68,7 +70,7 @@ class MergeSort:
     def radix_sort_runs(self) -> None:
         """A block selects the top k of its chunk, which have to fit a tile, and sorts them."""
         rows = self._rows
-        shape = self._config.span_tile
+        shape = self._config.chunk_tile
         with kernel(rows.count * self._count, shape.threads, resident=1024 // shape.threads) as block:
             tile = Tile(block, shape.items, rows.key_type)
             offsets = block.shared("offsets", shape.size, "int32")

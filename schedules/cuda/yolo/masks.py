@@ -24,9 +24,9 @@ from ..schedule import CudaSchedule
 class MasksConfig:
     threads: int = 256
     resident: int = 4
-    band: int = 32
+    rows_per_block: int = 32
     """The rows of a block."""
-    strip: int = 8
+    rows_per_warp: int = 8
     """The rows that a warp sets at a time."""
     in_flight: int = 16
     """How many prototypes a thread reads before it adds any."""
@@ -36,8 +36,8 @@ class MasksConfig:
     search_space: ClassVar = {
         "threads": (128, 256),
         "resident": (4, 6, 8),
-        "band": (16, 32, 64),
-        "strip": (8, 16),
+        "rows_per_block": (16, 32, 64),
+        "rows_per_warp": (8, 16),
         "in_flight": (8, 16, 32),
     }
 
@@ -49,11 +49,11 @@ def masks(request: Masks, schedule: CudaSchedule) -> te.Tensor:
     with ir.Program("masks") as program:
         result = program.array("masks", request.shape, "bool")
         placement = request.placement(ir.host_let)
-        bands = ir.host_let(tirx.ceildiv(height, config.band))
+        bands = ir.host_let(tirx.ceildiv(height, config.rows_per_block))
         with kernel(request.count * bands, config.threads, config.resident) as block:
             mask = request.locate(ir.let(block.index // bands))
-            top = ir.let(block.index % bands * config.band)
-            bottom = ir.let(tirx.min(top + config.band, height))
+            top = ir.let(block.index % bands * config.rows_per_block)
+            bottom = ir.let(tirx.min(top + config.rows_per_block, height))
             clear(block, result[*mask, top, 0], ir.let((bottom - top) * width))
             columns, rows = request.axes(mask, placement)
             box_rows = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))
@@ -88,8 +88,8 @@ class _Band:
         dtype = dtype_of(rows.scale)
         pitch = ir.let(across.size)
         logits = block.shared("logits", config.capacity, dtype)
-        lows = block.shared("lows", config.band, "int32")
-        weights = block.shared("weights", config.band, dtype)
+        lows = block.shared("lows", config.rows_per_block, "int32")
+        weights = block.shared("weights", config.rows_per_block, dtype)
         for i in block.strided(down.size * pitch):
             logits[i] = self._logit(ir.let(down.first + i // pitch), ir.let(across.first + i % pitch), config.in_flight)
         with ir.when(block.thread < rows.pixels.size):
@@ -97,14 +97,14 @@ class _Band:
         block.sync()
 
         strips = ir.let(tirx.ceildiv(columns.pixels.size, WARP))
-        for tile in ir.loop(block.warp, strips * tirx.ceildiv(rows.pixels.size, config.strip), block.warps):
+        for tile in ir.loop(block.warp, strips * tirx.ceildiv(rows.pixels.size, config.rows_per_warp), block.warps):
             x = ir.let(columns.pixels.first + tile % strips * WARP + block.lane)
-            top = ir.let(tile // strips * config.strip)
+            top = ir.let(tile // strips * config.rows_per_warp)
             with ir.when(x < columns.pixels.stop):
                 column = columns.tap(x)
                 low = ir.variable(-1)
                 upper, lower = ir.variable(0, dtype), ir.variable(0, dtype)
-                for i in ir.loop(top, tirx.min(top + config.strip, rows.pixels.size)):
+                for i in ir.loop(top, tirx.min(top + config.rows_per_warp, rows.pixels.size)):
                     # Several rows of pixels lie between the same two rows of cells.
                     with ir.when(lows[i] != low.value):
                         low.value = lows[i]

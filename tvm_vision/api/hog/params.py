@@ -11,6 +11,7 @@ from tvm_vision.runtime.signature import check_size
 
 from .. import checks
 from ..kinds import Size
+from ..untraced import refuse_frozen
 
 MAX_SIDE = 4096
 """The limit on each side of a window, a block, a cell or a stride."""
@@ -72,6 +73,7 @@ class HogParams:
 
     def __attrs_post_init__(self) -> None:
         for name, check in _CHECKS.items():
+            refuse_frozen(name, getattr(self, name))
             object.__setattr__(self, name, check(name, getattr(self, name)))
         sizes = zip(self.win_size, self.block_size, self.block_stride, self.cell_size, strict=True)
         for side, (window, block, stride, cell) in zip(("width", "height"), sizes, strict=True):

@@ -122,5 +122,5 @@ def _group(
         tile = grid.start + row // TILE * tirx.ceildiv(grid.columns, TILE) + k
         return cast(hits[b * tiles + tile, row % TILE], "uint32")
 
-    limits = map(inputs.count, ("min_neighbors", "max_hits", "max_output"))
-    return schedule(GroupHits(*sizes, grids, word, None, *limits, is_valid))
+    min_neighbors, max_hits, max_output = map(inputs.count, ("min_neighbors", "max_hits", "max_output"))
+    return schedule(GroupHits(*sizes, grids, word, None, min_neighbors, max_hits, max_output, is_valid))
