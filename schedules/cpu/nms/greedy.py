@@ -1,5 +1,8 @@
 """Greedy NMS on the CPU, with a list for each thread. Each candidate is tested against the kept boxes with SIMD.
 
+A low limit is usually reached among the best few candidates, so only those are sorted at first. If they run out, the
+list starts again with more of them.
+
 Boxes with labels are kept in buckets, by a Fibonacci hash of the label, so each is tested against few boxes of other
 labels.
 """
@@ -10,10 +13,10 @@ from typing import Any
 from tvm import te, tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select
 from tvm_vision.ops.boxes.boxes import Box
 from tvm_vision.ops.nms.greedy import Suppress, SuppressClasses, Survivors
-from tvm_vision.ops.sort.keys import ascending_key, passes, score_key
+from tvm_vision.ops.sort.keys import ascending_key, last_key, passes, score_key
 
 from ..boxes.box_list import CHUNK, BoxLists
 from ..schedule import CpuSchedule
@@ -21,7 +24,12 @@ from ..sort.sorting import SortedList
 from ..workers import Workers
 
 _BUCKET_BITS = 10
-_GOLDEN_RATIO = 0x9E37_79B9_7F4A_7C15
+_GOLDEN_RATIO = 0x9E37_79B9
+_GROWTH = 8
+"""Each attempt sorts so many times more candidates, so the earlier attempts cost a small fraction of the last."""
+
+Keep = Callable[[Expr, Expr, Expr], None]
+"""Records a survivor: `keep(position, key, index)`."""
 
 
 class _Kept:
@@ -73,8 +81,11 @@ class _KeptByLabel(_Kept):
         self._stops[self._bucket(index)] = slot + 1
 
     def _bucket(self, index: Expr) -> Expr:
-        mixed = cast(ascending_key(ir.let(self._label_at(index))), "uint64") * cast(_GOLDEN_RATIO, "uint64")
-        return ir.let(cast(mixed >> cast(64 - _BUCKET_BITS, "uint64"), "int32"))
+        """The product of 32-bit numbers is taken in 64 bits, because TVM tells LLVM that none wraps around."""
+        key = ir.let(cast(ascending_key(ir.let(self._label_at(index))), "uint64"))
+        folded = cast(key ^ (key >> cast(32, "uint64")), "uint32")
+        mixed = cast(cast(folded, "uint64") * cast(_GOLDEN_RATIO, "uint64"), "uint32")
+        return ir.let(cast(mixed >> cast(32 - _BUCKET_BITS, "uint32"), "int32"))
 
 
 class _Greedy:
@@ -85,21 +96,47 @@ class _Greedy:
         self.workers = Workers(lists)
         key_type = f"uint{bits_of(dtype_of(request.scores))}"
         self._arrays = SortedList.arrays(program, self.workers, request.boxes.shape[1], key_type)
+        self._keys = program.array("score_keys", (self.workers.count, request.boxes.shape[1]), key_type)
         self._boxes = BoxLists(program, request.overlap, self.workers.count, slots, dtype_of(request.boxes))
 
-    def candidates(self, worker: Expr, score_at: Callable[[Expr], Expr], top_k: Expr | None = None) -> SortedList:
-        items = SortedList(self._arrays, worker)
+    def run(
+        self,
+        worker: Expr,
+        b: Expr,
+        score_at: Callable[[Expr], Expr],
+        keep: Keep,
+        new_kept: Callable[[SortedList], _Kept] = lambda _: _Kept(),
+        top_k: Expr | None = None,
+    ) -> Expr:
+        """Suppresses one list, and returns its number of survivors. `keep` may be called again for a position."""
+        n = self._request.boxes.shape[1]
+        limit = ir.let(self._request.limit)
+        passing, worst_key = self._store_keys(worker, score_at)
+        candidates = passing if top_k is None else ir.let(tirx.min(passing, top_k))
+        taken, count = ir.variable(0), ir.variable(0)
+        with ir.repeat(count.value < limit, taken.value < candidates):
+            earlier = ir.let(tirx.max(taken.value, limit))
+            taken.value = select(earlier > candidates // (2 * _GROWTH), candidates, earlier * _GROWTH)
+            items = SortedList(self._arrays, worker)
+            leading = ir.let(select(taken.value < passing, taken.value, n))
+            items.prefilter(lambda i: self._keys[worker, i], n, leading, worst_key)
+            items.sort(taken.value)
+            count.value = self._keep_greedily(worker, b, items, taken.value, new_kept(items), keep)
+        return ir.let(count.value)
+
+    def _store_keys(self, worker: Expr, score_at: Callable[[Expr], Expr]) -> tuple[Expr, Expr]:
+        """Returns the number of scores that pass, and the greatest key that does. LLVM vectorizes the loop."""
+        threshold = None if self._request.threshold is None else ir.let(self._request.threshold)
+        passing = ir.variable(0)
         for i in ir.loop(self._request.boxes.shape[1]):
             score = ir.let(score_at(i))
-            with ir.when(passes(score, self._request.threshold)):
-                items.append(score_key(score), i)
-        items.sort(top_k)
-        return items
+            self._keys[worker, i] = score_key(score)
+            passing.value += cast(passes(score, threshold), "int32")
+        first_failing = last_key(self._keys.dtype) if threshold is None else score_key(threshold)
+        return ir.let(passing.value), ir.let(first_failing - cast(1, self._keys.dtype))
 
-    def run(
-        self, worker: Expr, b: Expr, items: SortedList, count: Expr, kept: _Kept, keep: Callable[[Expr, Expr], None]
-    ) -> Expr:
-        """Calls `keep(position, rank)` for each survivor of the first `count` items, and returns their number."""
+    def _keep_greedily(self, worker: Expr, b: Expr, items: SortedList, count: Expr, kept: _Kept, keep: Keep) -> Expr:
+        """Among the first `count` items."""
         request = self._request
         rank = ir.variable(0)
         with ir.repeat(rank.value < count, kept.count.value < request.limit):
@@ -107,11 +144,10 @@ class _Greedy:
             box = request.overlap.read(request.boxes, b, index)
             shrunk = request.overlap.shrunk(box)
             start, stop = map(ir.let, kept.suppressors(index))
-            with ir.when(
-                self._survives(worker, box, shrunk, (start, stop), lambda slot: kept.is_same_label(slot, index))
-            ):
+            survives = self._survives(worker, box, shrunk, (start, stop), lambda slot: kept.is_same_label(slot, index))
+            with ir.when(survives):
                 self._boxes.put(worker, stop, box, shrunk)
-                keep(kept.count.value, rank.value)
+                keep(kept.count.value, items.key(rank.value), index)
                 kept.add(stop, index)
             rank.value += 1
         return ir.let(kept.count.value)
@@ -141,14 +177,14 @@ def suppress(request: Suppress, schedule: CpuSchedule) -> tuple[te.Tensor, te.Te
         if groups is not None:
             labels = program.array("kept_labels", (batch, boxes), dtype_of(groups))
         for worker, b in greedy.workers:
-            items = greedy.candidates(worker, lambda i: request.scores[b, i], request.top_k)
 
-            def keep(position: Expr, rank: Expr) -> None:
-                indices[b, position] = items.index(rank)
+            def keep(position: Expr, key: Expr, index: Expr) -> None:
+                indices[b, position] = index
 
-            kept = _Kept() if groups is None else _KeptByLabel(lambda i: groups[b, i], items, labels, b)
-            count = items.count if request.top_k is None else tirx.min(items.count, request.top_k)
-            counts[b] = greedy.run(worker, b, items, count, kept, keep)
+            def new_kept(items: SortedList) -> _Kept:
+                return _Kept() if groups is None else _KeptByLabel(lambda i: groups[b, i], items, labels, b)
+
+            counts[b] = greedy.run(worker, b, lambda i: request.scores[b, i], keep, new_kept, request.top_k)
             for position in ir.loop(counts[b], request.limit):
                 indices[b, position] = -1
     return indices.tensor, counts.tensor
@@ -164,10 +200,9 @@ def suppress_classes(request: SuppressClasses, schedule: CpuSchedule) -> Survivo
         greedy = _Greedy(program, request, batch * classes, request.limit)
         for worker, segment in greedy.workers:
             b, c = ir.let(segment // classes), ir.let(segment % classes)
-            items = greedy.candidates(worker, lambda i: request.scores[b, i, c])
 
-            def keep(position: Expr, rank: Expr) -> None:
-                keys[b, c, position], indices[b, c, position] = items.key(rank), items.index(rank)
+            def keep(position: Expr, key: Expr, index: Expr) -> None:
+                keys[b, c, position], indices[b, c, position] = key, index
 
-            counts[b, c] = greedy.run(worker, b, items, items.count, _Kept(), keep)
+            counts[b, c] = greedy.run(worker, b, lambda i: request.scores[b, i, c], keep)
     return Survivors(keys.tensor, indices.tensor, counts.tensor)

@@ -55,9 +55,13 @@ class SortedList:
         self._put(self._side.value, self.count, key, index)
         self._count.value += 1
 
-    def prefilter(self, key_at: Callable[[Expr], Expr], length: Expr, top_k: Expr) -> None:
-        """Fills an empty list from a row, in order, and leaves out most items that are not among the first `top_k`."""
+    def prefilter(self, key_at: Callable[[Expr], Expr], length: Expr, top_k: Expr, max_key: Expr = None) -> None:
+        """Fills an empty list from a row, in order, and leaves out most items that are not among the first `top_k`.
+
+        It leaves out every item whose key is greater than `max_key`.
+        """
         bound = self._bound(key_at, length, top_k)
+        bound = bound if max_key is None else ir.let(tirx.min(bound, max_key))
         for start in ir.loop(0, length, _CHUNK):
             keys = ir.local("run", _CHUNK, self._keys.dtype)
             minimum = ir.variable(last_key(self._keys.dtype))
