@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from collections.abc import Generator
 from pathlib import Path
 
 from .messages import printable
@@ -19,6 +20,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="FILE",
         help="also compile the calls that a program made while TVM_VISION_RECORD named this file",
+    )
+    parser.add_argument(
+        "--onnx",
+        type=Path,
+        metavar="MODEL",
+        help="instead of operators: write this model rewritten to use our kernels, and a library for onnxruntime",
     )
     parser.add_argument(
         "--target",
@@ -53,6 +60,26 @@ def size(text: str) -> int | str:
 
 
 def run(args: argparse.Namespace) -> int:
+    return _compile_onnx(args) if args.onnx else _compile_operators(args)
+
+
+def _compile_onnx(args: argparse.Namespace) -> int:
+    from tvm_vision.compiler.targets import parse_targets
+
+    if args.operators or args.calls:
+        raise ValueError("--onnx compiles what its model needs: give it no operators and no --calls")
+    try:
+        from tvm_vision.onnx.serving import LIBRARY_NAME, MODEL_NAME, compile_model
+    except ModuleNotFoundError as error:
+        raise RuntimeError(f"{error}: --onnx needs tvm-vision[onnx]") from None
+    targets = parse_targets(args.target, args.host, args.cuda)
+    if not _report(compile_model(args.onnx, targets, args.output, args.size)):
+        print("The model has no node that our kernels would run on these targets.")
+    print(printable(f"wrote {args.output / MODEL_NAME} and {args.output / LIBRARY_NAME}"))
+    return 0
+
+
+def _compile_operators(args: argparse.Namespace) -> int:
     from tvm_vision.compiler import c_library, recording
     from tvm_vision.compiler.export import export
     from tvm_vision.compiler.targets import parse_targets
@@ -64,12 +91,20 @@ def run(args: argparse.Namespace) -> int:
     recorded, sizes = recorded_variants(recording.read(args.calls) if args.calls else [], targets)
     if not (variants := recorded | parse_variants(args.operators)):
         raise ValueError("nothing to compile: name operators, or give --calls a file that holds some")
-    with contextlib.closing(export(variants, targets, args.output, args.size, sizes)) as compiled:
-        for name, target in compiled:
-            print(f"compiled {name} for {target}", flush=True)
+    _report(export(variants, targets, args.output, args.size, sizes))
     print(printable(f"wrote {args.output / 'manifest.json'} and {args.output / 'tvm_vision.h'}"))
     manifest = Manifest.read(args.output)
     names = [c_library.FILE_NAME, *(entry.library for builds in manifest.builds.values() for entry in builds)]
     major, minor = max(glibc_of(path.read_bytes()) for name in names if (path := args.output / name).is_file())
     print(f"It needs Linux on {manifest.host}, with glibc {major}.{minor} or later.")
     return 0
+
+
+def _report(compiled: Generator[tuple[str, str], None, None]) -> int:
+    """Prints each name and target when it is compiled, and returns their number."""
+    count = 0
+    with contextlib.closing(compiled):
+        for name, target in compiled:
+            print(f"compiled {name} for {target}", flush=True)
+            count += 1
+    return count

@@ -57,6 +57,30 @@ def function_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return nested_nodes(node for function in model.functions for node in function.node)
 
 
+def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    nodes = [*nested_nodes(model.graph.node), *function_nodes(model)]
+    return [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+
+
+def inline_functions(model: onnx.ModelProto) -> None:
+    """Those that can be: a function of another opset stays, and so do all in a model with sparse initializers.
+
+    onnx_ir would drop such initializers. The inliner of `onnx` itself is no choice, as it drops default attributes.
+    """
+    import onnx_ir
+    from onnx_ir.passes.common import InlinePass
+
+    if any(graph.sparse_initializer for graph in all_graphs(model)):
+        return
+    inlined = onnx_ir.from_proto(model)
+
+    def has_same_opsets(function: onnx_ir.Function) -> bool:
+        return all(inlined.opset_imports.get(name, own) == own for name, own in function.opset_imports.items())
+
+    InlinePass(has_same_opsets)(inlined)
+    model.CopyFrom(onnx_ir.to_proto(inlined))
+
+
 def sites(graph: onnx.GraphProto, typed: onnx.GraphProto, outer: Types) -> Iterator[Site]:
     """Every node at any depth. `typed` is the same graph, or a copy that shape inference has annotated."""
     own = {t.name: onnx.helper.make_tensor_type_proto(t.data_type, t.dims) for t in typed.initializer}
@@ -66,16 +90,3 @@ def sites(graph: onnx.GraphProto, typed: onnx.GraphProto, outer: Types) -> Itera
         yield Site(node, graph, types)
         for inner, inner_twin in zip(subgraphs(node), subgraphs(twin), strict=True):
             yield from sites(inner, inner_twin, types)
-
-
-def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    """The initializers and attributes whose data lies in other files."""
-    nodes = [*nested_nodes(model.graph.node), *function_nodes(model)]
-    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
-    attributes = [attribute for node in nodes for attribute in node.attribute]
-    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
-    sparse += [tensor for a in attributes for tensor in (a.sparse_tensor, *a.sparse_tensors)]
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [tensor for a in attributes for tensor in (a.t, *a.tensors)]
-    tensors += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
-    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]

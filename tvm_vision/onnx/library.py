@@ -27,7 +27,7 @@ class Library(NamedTuple):
         return list(dict.fromkeys(variant for passes in self.operators.values() for variant in passes))
 
 
-def link(library: Library, modules: Modules, output: Path) -> None:
+def link(library: Library, modules: Modules, output: Path, cpu_architecture: str) -> None:
     """The modules are embedded, so the one file is all that a server needs. It is never unloaded."""
     from tvm_vision.compiler import host
 
@@ -43,7 +43,7 @@ def link(library: Library, modules: Modules, output: Path) -> None:
         (work / "adapter.cc").write_text(_source(library, builds, images))
         flags = *host.FLAGS, f"-I{HEADERS}", "-Wl,-z,nodelete"
         sources = "adapter.cc", host.embed(images, work)
-        run_tool(*find_compiler(), *flags, *sources, "-ldl", "-o", output.absolute(), folder=work)
+        run_tool(*find_compiler(cpu_architecture), *flags, *sources, "-ldl", "-o", output.absolute(), folder=work)
 
 
 def _source(library: Library, builds: Mapping[Variant, Sequence[Entry]], images: Mapping[str, bytes]) -> str:

@@ -69,8 +69,8 @@ def _non_max_suppression(site: Site, opset: int) -> Replacement | None:
         return None
     boxes, scores, limit, iou_threshold, score_threshold = inputs
     thresholds = iou_threshold or np.float32(0), score_threshold or np.float32(0), np.int64(bool(score_threshold))
-    passes = Variant("onnx_nms", {"centred": attributes["center_point_box"] == 1}), Variant("onnx_nms_rows")
-    return Replacement(passes, [boxes, scores, limit or np.int64(0), *thresholds])
+    arguments = [boxes, scores, limit or np.int64(0), *thresholds, np.int64(attributes["center_point_box"])]
+    return Replacement((Variant("onnx_nms"), Variant("onnx_nms_rows")), arguments)
 
 
 def _top_k(site: Site, opset: int) -> Replacement | None:

@@ -10,43 +10,39 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, numpy_helper, shape_inference
+from onnx import helper, numpy_helper, shape_inference
 
 from tvm_vision.compiler.targets import Target
-from tvm_vision.runtime.fit import capabilities
 
-from .graphs import Site, function_nodes, nested_nodes, sites, subgraphs
+from .graphs import Site, all_graphs, function_nodes, inline_functions, nested_nodes, sites
 from .library import Library
 from .replacements import OUR_DOMAIN, Replacement, is_candidate, is_ours, needs_types, replacement_for
 
 DOMAIN_PREFIX = f"{OUR_DOMAIN}.library_"
 
 
-def rewrite(model: onnx.ModelProto, targets: Sequence[Target], is_gpu_only: bool | None = None) -> Library:
+def rewrite(model: onnx.ModelProto, targets: Sequence[Target], is_gpu_only: bool) -> Library:
     """Changes the model in place, and returns the library that it then needs, which may have no operators.
 
-    Operators that gain only on a GPU are replaced if `is_gpu_only`, which by default says that no target is a CPU.
+    Operators that gain only on a GPU are replaced if `is_gpu_only`.
     """
-    if is_gpu_only is None:
-        is_gpu_only = all(capabilities(str(target)) for target in targets)
     found = _find_replacements(model, is_gpu_only)
     distinct = dict.fromkeys(replacement.passes for _, replacement in found)
     names = {passes: f"{passes[0].operator}_{number}" for number, passes in enumerate(distinct)}
     digest = hashlib.sha256(repr((names, list(targets))).encode()).hexdigest()[:12]
     library = Library(DOMAIN_PREFIX + digest, {name: passes for passes, name in names.items()})
-    if found:
-        unused_names = _unused_names(model)
-        for site, replacement in found:
-            _declare_outputs(site)
-            _replace(site, replacement, library.domain, names[replacement.passes], unused_names)
-        model.opset_import.append(helper.make_opsetid(library.domain, 1))
+    unused_names = _unused_names(model)
+    for site, replacement in found:
+        _declare_outputs(site)
+        _replace(site, replacement, library.domain, names[replacement.passes], unused_names)
+    model.opset_import.append(helper.make_opsetid(library.domain, 1))
     return library
 
 
 def _find_replacements(model: onnx.ModelProto, is_gpu_only: bool) -> list[tuple[Site, Replacement]]:
     # A node in a function may take its attributes and types from the call, so each call needs a copy of its own.
     if any(is_candidate(node, is_gpu_only) for node in function_nodes(model)):
-        model.CopyFrom(inliner.inline_local_functions(model))
+        inline_functions(model)
     candidates = [node for node in nested_nodes(model.graph.node) if is_candidate(node, is_gpu_only)]
     if not candidates:
         return []
@@ -86,8 +82,7 @@ def _replace(site: Site, replacement: Replacement, domain: str, operator: str, u
 
 
 def _unused_names(model: onnx.ModelProto) -> Iterator[str]:
-    nodes = list(nested_nodes(model.graph.node))
-    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
-    taken = {name for node in nodes for name in (*node.input, *node.output)}
+    graphs = all_graphs(model)
+    taken = {name for graph in graphs for node in graph.node for name in (*node.input, *node.output)}
     taken |= {value.name for graph in graphs for value in (*graph.input, *graph.initializer)}
-    return (name for number in itertools.count() if (name := f"{OUR_DOMAIN}/{number}") not in taken)
+    yield from (name for number in itertools.count() if (name := f"{OUR_DOMAIN}/{number}") not in taken)

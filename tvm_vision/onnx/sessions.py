@@ -5,9 +5,11 @@ import functools
 import hashlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import onnx
 
 from tvm_vision import writing
 from tvm_vision.compiler import cache
@@ -15,9 +17,11 @@ from tvm_vision.compiler.settings import tuned
 from tvm_vision.compiler.targets import Target, gpu_target, parse_target
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.runtime import driver
+from tvm_vision.runtime.elf import THIS_HOST
 from tvm_vision.runtime.manifest import Entry, Manifest, checksum
 
-from .graphs import Model, external_tensors, read_model
+from . import external_data
+from .graphs import Model, read_model
 from .library import HEADERS, Library, link
 from .rewrite import rewrite
 
@@ -28,6 +32,8 @@ Provider = str | tuple[str, Mapping[str, Any]]
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_MOST_MODEL_BYTES = 2_000_000_000
+"""Protocol buffers hold less than 2 GiB."""
 
 
 def session(
@@ -53,15 +59,13 @@ def session(
     # The CPU's modules are always there, for `set_providers` and for the nodes that onnxruntime keeps on the host.
     targets = [*([] if gpu is None else [gpu_target(gpu)]), parse_target("cpu:native")]
     library = rewrite(model, targets, is_gpu_only=gpu is not None)
-    is_path = isinstance(model_or_path, str | os.PathLike)
-    if is_path and not library.operators:
-        return onnxruntime.InferenceSession(model_or_path, options, providers, enable_fallback=False)
+    if not library.operators:
+        original = model_or_path.SerializeToString() if isinstance(model_or_path, onnx.ModelProto) else model_or_path
+        return onnxruntime.InferenceSession(original, options, providers, enable_fallback=False)
     options = options or onnxruntime.SessionOptions()
-    if library.operators:
+    with _external_data_found(model, model_or_path, options):
         options.register_custom_ops_library(str(_cached_library(library, targets)))
-    if is_path and external_tensors(model):
-        options.add_session_config_entry(_DATA_FOLDER, os.path.dirname(os.path.abspath(model_or_path)))
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
 
 
 def import_onnxruntime() -> Any:
@@ -73,6 +77,35 @@ def import_onnxruntime() -> Any:
         raise ModuleNotFoundError(f"{error}: install tvm-vision[onnx], or tvm-vision[onnx-gpu] for CUDA") from None
     onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+@contextlib.contextmanager
+def _external_data_found(model: onnx.ModelProto, source: Model, options: Any) -> Iterator[None]:
+    """onnxruntime gets the rewritten model as bytes, so it does not know the model's folder.
+
+    The options can name it, but every other session made with them would then read its weights from there too.
+    So the data goes into the model if it fits, and otherwise the options name the folder only for the moment.
+    """
+    if not (isinstance(source, str | os.PathLike) and external_data.locations(model)) or _names_data_folder(options):
+        yield
+        return
+    folder = external_data.resolve(model, Path(source))
+    if model.ByteSize() + external_data.total_bytes(model, folder) < _MOST_MODEL_BYTES:
+        external_data.embed(model, folder)
+        yield
+        return
+    options.add_session_config_entry(_DATA_FOLDER, str(folder))
+    try:
+        yield
+    finally:
+        options.add_session_config_entry(_DATA_FOLDER, "")
+
+
+def _names_data_folder(options: Any) -> bool:
+    try:
+        return bool(options.get_session_config_entry(_DATA_FOLDER))
+    except RuntimeError:
+        return False
 
 
 def _default_providers() -> list[Provider]:
@@ -122,7 +155,7 @@ def _cached_library(library: Library, targets: Sequence[Target]) -> Path:
             return path
     modules = {variant: [_module(*job) for job in own] for variant, own in jobs.items()}
     with writing.temporary(stem) as partial:
-        link(library, modules, partial)
+        link(library, modules, partial, THIS_HOST)
         path = stem.with_name(f"{stem.name}.{checksum(partial)[:16]}.so")
         writing.commit(partial, path)
     return path

@@ -26,7 +26,7 @@ _QUICK_STEPS = 4096
 
 
 @register
-def onnx_nms(inputs: Inputs, schedule: Schedule, *, centred: bool = False) -> Results:
+def onnx_nms(inputs: Inputs, schedule: Schedule) -> Results:
     """The first pass. Its results are the arguments of `onnx_nms_rows`.
 
     A single class, which is how exporters write plain NMS, takes the kernels that spread one list over the whole GPU.
@@ -38,10 +38,11 @@ def onnx_nms(inputs: Inputs, schedule: Schedule, *, centred: bool = False) -> Re
     limit = tirx.min(tirx.max(inputs.scalar("max_output_boxes_per_class", "int32"), 0), n)
     overlap = Overlap(inputs.scalar("iou_threshold", "float32", least=0, most=1))
     threshold = _score_threshold(inputs)
-    boxes = corners(given, "cxcywh", "float32") if centred else upright(given, 0, "float32")
+    is_centred = inputs.scalar("center_point_box", "int32") != 0
+    from_centres, from_corners = corners(given, "cxcywh", "float32"), upright(given, 0, "float32")
 
     def boxes_of(images: Expr) -> te.Tensor:
-        return te.compute((images, n, 4), lambda b, i, k: boxes[b, i, k], "batch_boxes")
+        return te.compute((images, n, 4), lambda *i: select(is_centred, from_centres[i], from_corners[i]), "corners")
 
     single, several = select(classes == 1, batch, 0), select(classes == 1, 0, batch)
     list_scores = te.compute((single, n), lambda b, i: table[b, 0, i], "list_scores")
