@@ -5,10 +5,12 @@ Inputs and outputs stay on the device, by I/O binding. Each figure is a median, 
 
 import argparse
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import model_builders
 import numpy as np
 import onnx
 import torch
@@ -99,6 +101,7 @@ def main() -> int:
     parser.add_argument("image", type=Path, help="what the models are run on")
     parser.add_argument("models", type=Path, nargs="*", help="detectors with NMS inside, and one RGB input from 0 to 1")
     parser.add_argument("--yolov8", type=Path, metavar="MODEL", help="a 640 x 640 YOLOv8 without NMS")
+    parser.add_argument("--faster-rcnn", type=Path, metavar="FILE", help="its export, which is made if missing")
     parser.add_argument("--operators", action="store_true", help="also time TopK and RoiAlign, on random data")
     parser.add_argument("--cpu", action="store_true", help="time them on the CPU instead of CUDA")
     parser.add_argument("--repeats", type=int, default=50, help="how many runs each median is of")
@@ -107,6 +110,7 @@ def main() -> int:
         sys.exit("this onnxruntime has no CUDA provider: install onnxruntime-gpu, or try --cpu")
     bench = Bench(CPU if args.cpu else CUDA, args.repeats, args.image)
     groups = [whole_models(bench, args.models)]
+    groups += [faster_rcnn(bench, args.faster_rcnn)] if args.faster_rcnn else []
     groups += [nms_alone(bench, args.yolov8), whole_frame(bench, args.yolov8)] if args.yolov8 else []
     groups += [other_operators(bench)] if args.operators else []
     print("| Model | Stock | Ours | Results |\n| --- | ---: | ---: | --- |")
@@ -132,6 +136,17 @@ def whole_models(bench: Bench, paths: Sequence[Path]) -> Iterator[Row]:
         axes = onnx.load(path, load_external_data=False).graph.input[0].type.tensor_type.shape.dim
         pixels = bench.pixels([axis.dim_value or INPUT_WH[0] for axis in (axes[-1], axes[-2])])
         yield bench.compare(path.name, path, pixels[None] if len(axes) == 4 else pixels)
+
+
+def faster_rcnn(bench: Bench, path: Path) -> Iterator[Row]:
+    """With the seeded weights and the image of `benchmark_models.py`."""
+    image = model_builders.random_image()
+    if not path.exists():
+        device = "cuda" if bench.provider == CUDA else "cpu"
+        model = model_builders.build("fasterrcnn", device)
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(model, ([image.to(device)],), path, dynamo=False, opset_version=17)
+    yield bench.compare("Faster R-CNN, ResNet-50 FPN", path, image.numpy())
 
 
 def nms_alone(bench: Bench, yolov8: Path) -> Iterator[Row]:

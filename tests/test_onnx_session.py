@@ -19,6 +19,7 @@ from torchvision.models.detection.rpn import AnchorGenerator
 
 import tvm_vision as tv
 from tests import emulator
+from tests.backends import to_numpy
 from tests.sessions import (
     CPU,
     CUDA,
@@ -33,6 +34,9 @@ from tests.sessions import (
     save_with_external_data,
     stock,
 )
+from tests.test_onnx_export import export
+from tests.test_torch_tracing import Call
+from tvm_vision.api import OPERATORS
 from tvm_vision.compiler.cache import cache_folder
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.onnx import domain, replacements, rewrite, sessions
@@ -355,3 +359,14 @@ def test_a_cuda_graph_captures_our_node_on_the_users_stream(rng):
         session.run_with_iobinding(binding)
         kept = values["indices"].numpy()[0, : values["count"].numpy()[0]]
         assert_same(kept, tv.reference.nms(boxes, confidences, 0.5))
+
+
+@needs_cuda_provider
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("operator", sorted(OPERATORS))
+def test_every_exported_operator_runs_on_cuda(operator):
+    call = Call(operator)
+    inputs = call.inputs(0)
+    arrays = [to_numpy(tensor) for tensor in inputs]
+    expected = tuple(map(to_numpy, call(*(tensor.cuda() for tensor in inputs))))
+    assert_same(run(tv.onnx.session(export(call, arrays), [CUDA]), *arrays), expected, 1e-5)
