@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tvm_vision as tv
-from tests.backends import HAS_GPU, map_arrays, to_numpy, to_torch
+from tests.backends import HAS_GPU, map_arrays, needs_gpu, to_numpy, to_torch
 from tvm_vision.runtime import libraries
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import YOLO_ANCHORS, clustered_boxes, scores, yolo_head
@@ -126,3 +126,50 @@ def test_a_default_device_changes_nothing(rng):
 
 def test_functions_pickle():
     assert pickle.loads(pickle.dumps(tv.nms)) is tv.nms
+
+
+def many_features(rng, count):
+    """The arguments of `haar_features`. A feature has 64 bytes, which the module itself sends."""
+    integral = tv.reference.integral_image(rng.integers(256, size=(2, 8, 8), dtype="uint8"))
+    return integral, rng.integers(5, size=(count, 2, 2, 4), dtype="int32")
+
+
+def many_anchors(rng, count):
+    """The arguments of `decode_boxes`, whose anchors PyTorch sends."""
+    return rng.normal(0, 0.2, (count, 4)).astype("float32"), clustered_boxes(rng, count)
+
+
+def test_large_constants_from_the_host(once, rng):
+    """Past 64 KiB they go through pinned buffers, which later calls use again."""
+    for count in (1024, 1025, 5000, 1500):
+        integral, features = many_features(rng, count)
+        found = tv.haar_features(to_torch(integral) if once.name == "gpu" else integral, features)
+        assert_same(to_numpy(torch.as_tensor(found)), tv.reference.haar_features(integral, features))
+
+
+@needs_gpu
+@pytest.mark.parametrize("stream", [torch.cuda.default_stream, torch.cuda.Stream], ids=["default", "own"])
+@pytest.mark.parametrize(
+    ("operator", "make", "count"),
+    [
+        *(("haar_features", many_features, count) for count in (1024, 1025, 163_840)),
+        *(("decode_boxes", many_anchors, count) for count in (10, 655_360)),
+    ],
+)
+def test_constants_from_the_host_do_not_synchronize(rng, operator, make, count, stream):
+    """The caller may change its array as soon as a call returns."""
+    data, constant = make(rng, count)
+    function, on_gpu = getattr(tv, operator), to_torch(data)
+    versions = [np.roll(constant, shift, axis=0) for shift in range(3)]
+    expected = [function(on_gpu, to_torch(version)) for version in versions]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream()):
+        for _ in range(2):
+            torch.cuda._sleep(2_000_000_000)
+            (slept := torch.cuda.Event()).record()
+            found = []
+            for version in versions:
+                constant[:] = version
+                found.append(function(on_gpu, constant))
+            assert not slept.query()
+            assert all(map(torch.equal, found, expected))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends import needs_gpu
+
 START = """
 import os, sys, threading, time
 sys.modules["torch"] = None
@@ -90,9 +92,9 @@ def test_a_cache_that_cannot_be_made(run):
 def test_a_disk_that_fills_during_a_build(run, tmp_path):
     code = """
         import errno, pathlib
-        write, room = pathlib.Path.write_bytes, False
+        write, has_space = pathlib.Path.write_bytes, False
         def write_bytes(path, data):
-            if not room:
+            if not has_space:
                 raise OSError(errno.ENOSPC, "No space left on device")
             return write(path, data)
         pathlib.Path.write_bytes = write_bytes
@@ -100,10 +102,22 @@ def test_a_disk_that_fills_during_a_build(run, tmp_path):
             call()
         except tv.BuildError as error:
             print(error)
-        room = True
+        has_space = True
         print(call())
     """
     refusal, result = run(code).splitlines()
     assert "No space left on device" in refusal
     assert result == "[1, 2, 0]"
     assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_python_without_memfd_create(run):
+    """As conda-forge's is."""
+    assert run("del os.memfd_create; print(call())") == "[1, 2, 0]"
+
+
+@needs_gpu
+@pytest.mark.parametrize("first", ["import tvm; tv.nms", "call(); import tvm"], ids=["by the program", "by a build"])
+def test_tvm_may_be_imported_before_the_cuda_runtime(run, first):
+    code = f"{first}; print(tv.argsort(tvm.runtime.tensor(np.float32([3, 1, 2]), tvm.cuda(0))).numpy().tolist())"
+    assert run(code) == "[1, 2, 0]"

@@ -23,7 +23,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tvm_vision.compiler.cache import remove_abandoned_builds
     from tvm_vision.compiler.settings import user_logs
     from tvm_vision.compiler.targets import parse_target
     from tvm_vision.selfcheck import workloads
@@ -50,9 +49,6 @@ def run(args: argparse.Namespace) -> int:
     folder = args.output or user_logs()
     print(printable(f"Tuning on {f'the servers {args.key}' if tracker else description}, into {folder}"), flush=True)
     functions = {name: functools.partial(workloads.run, name, make, place) for name, make in chosen.items()}
-    try:
-        outcomes = Search(args.jobs, args.timeout, folder, tracker).run(functions, args.budget)
-    finally:
-        remove_abandoned_builds()  # The search ends by killing its compilers.
-    print(*outcomes, sep="\n")
+    for outcome in Search(args.jobs, args.timeout, folder, tracker).run(functions, args.budget):
+        print(outcome)
     return 0

@@ -50,7 +50,8 @@ class Functions:
 
     def run(self) -> str:
         """Integer arguments are among the sizes."""
-        rows, symbols = [], self.signature.symbols()
+        rows = []
+        symbols = self.signature.symbols()
         for number, (name, parameter) in enumerate(self.parameters()):
             kind = _TYPES.get(parameter.dtype, f"{parameter.dtype}_t")
             if parameter.shape is not None:
@@ -97,7 +98,8 @@ def header(builds: Mapping[str, Sequence[Entry]], left_out: Sequence[Entry], gua
 
 
 def _declarations(name: str, builds: Sequence[Entry]) -> str:
-    entry, functions = builds[0], Functions(name, builds[0].signature)
+    entry = builds[0]
+    functions = Functions(name, entry.signature)
     options = ", ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in entry.options.items())
     targets = ", ".join(sorted(build.target for build in builds))
     title = _comment(f"{name}: the operator {entry.operator}({options}), for {targets}.")

@@ -111,7 +111,8 @@ def _check_destination(folder: Path, variants: Mapping[str, Variant], targets: S
 
 def _checked_manifest(folder: Path, variants: Mapping[str, Variant], targets: Sequence[Target]) -> Manifest:
     """The folder's manifest, if the variants can be added to it."""
-    host, names = targets[0].host, list(map(str, targets))
+    host = targets[0].host
+    names = list(map(str, targets))
     manifest = Manifest.read(folder) if os.path.lexists(folder / FILE_NAME) else Manifest({}, host)
     if manifest.host != host:
         raise ValueError(f"{folder} was compiled for {manifest.host}, not {host}: pass --host, or name another folder")

@@ -4,9 +4,8 @@ import contextlib
 import json
 import math
 import os
-import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from attrs.validators import deep_mapping, gt, in_, instance_of, lt, optional
 from tvm_vision.runtime.upgrades import upgrade_record
 from tvm_vision.writing import locked, replace_file
 
+from . import json_lines
 from .variant import Settings
 
 FORMAT = 3
@@ -23,7 +23,6 @@ SIZE_CLASSES = {"small": 1 << 17, "medium": 1 << 22, "large": math.inf}
 """A call is in the first class whose bound is above the number of elements in its arguments."""
 
 _POSITIVE: list[Any] = [instance_of((int, float)), gt(0), lt(1e12)]
-_BLANK = re.compile(r"\s*")
 
 
 @attrs.frozen(kw_only=True)
@@ -62,7 +61,7 @@ def log_path(folder: Path, target: str) -> Path:
 def read(path: Path) -> list[Record]:
     """A log that does not exist is empty. A `ValueError` names the line that is wrong."""
     try:
-        return list(_records(path.read_text("utf-8-sig"))) if os.path.exists(path) else []
+        return list(json_lines.parse(path.read_text("utf-8-sig"), _record)) if os.path.exists(path) else []
     except ValueError as error:
         raise ValueError(f"cannot read the tuning log {path}: {error}") from error
 
@@ -77,7 +76,7 @@ def read_what_is_whole(path: Path) -> list[Record]:
     with contextlib.suppress(OSError):
         for line in path.read_text("utf-8-sig", errors="replace").splitlines():
             with contextlib.suppress(ValueError):
-                records += _records(line)
+                records += json_lines.parse(line, _record)
     return records
 
 
@@ -88,18 +87,7 @@ def append(path: Path, record: Record) -> None:
     with locked(path.parent):
         earlier = path.read_bytes() if path.exists() else b""
         separator = b"\n" if earlier and not earlier.endswith(b"\n") else b""
-        replace_file(path, earlier + separator + json.dumps({"format": FORMAT, **fields}).encode() + b"\n")
-
-
-def _records(text: str) -> Iterator[Record]:
-    decoder, end = json.JSONDecoder(), 0
-    while (start := _BLANK.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            fields, end = decoder.raw_decode(text, start)
-            yield _record(**fields)
-        except (TypeError, ValueError, RecursionError) as error:
-            line = text.count("\n", 0, start) + 1
-            raise ValueError(f"line {line}: {error.args[0]}") from error
+        replace_file(path, earlier + separator + json_lines.encode([{"format": FORMAT, **fields}]))
 
 
 def _record(format: Any = None, **fields: Any) -> Record:

@@ -61,7 +61,8 @@ def lower(variant: Variant, schedule: TargetSchedule) -> Lowered:
     schedule = attrs.evolve(schedule, settings=variant.settings)
     with uninterrupted(), _BUILDER:
         results = DEFINITIONS[variant.operator](inputs, schedule, **variant.options)
-        returned, stages = set(results.values()), stages_behind(list(results.values()))
+        returned = set(results.values())
+        stages = stages_behind(list(results.values()))
         temporaries = [t for t in stages if t not in returned and not is_inlined(t)]
         function = te.create_prim_func([*inputs.arguments, *results.values(), *temporaries])
         if any(isinstance(stage.op, te.ComputeOp) for stage in stages):
@@ -128,7 +129,8 @@ def _schedule_stages(function: tirx.PrimFunc, target: TargetSchedule) -> tirx.Pr
         if block.iter_vars and block.writes[0].source not in stored:
             schedule.compute_inline(stage)
         elif block.iter_vars:
-            loops, spatial = schedule.get_loops(stage), sum(a.iter_type == a.DataPar for a in block.iter_vars)
+            loops = schedule.get_loops(stage)
+            spatial = sum(a.iter_type == a.DataPar for a in block.iter_vars)
             target.parallelise(schedule, loops[:spatial])
             if loops[spatial:]:  # TVM would start the sum in the loop's first iteration, which an empty loop lacks.
                 schedule.decompose_reduction(stage, loops[spatial])
@@ -178,14 +180,16 @@ def _loosened(buffer: tirx.Buffer, shape: list[Expr], strides: list[tirx.Var] | 
 
 def _share_scratch(function: tirx.PrimFunc, count: int) -> tuple[tirx.PrimFunc, Expr]:
     """Replaces the last `count` parameters by parts of one array, and returns its length."""
-    word, split = bits_of(SCRATCH_DTYPE) // 8, len(function.params) - count
+    word = bits_of(SCRATCH_DTYPE) // 8
+    split = len(function.params) - count
     parameters, temporaries = list(function.params)[:split], list(function.params)[split:]
     sizes = [product(*buffer.ty.shape, bits_of(str(buffer.ty.dtype)) // 8) for buffer in temporaries]
     lengths = [tirx.ceildiv(size, _ALIGNMENT) * (_ALIGNMENT // word) for size in sizes]
     total = sum(lengths, cast(1, "int64"))  # Never empty, so that it always has an address.
     scratch = tirx.decl_buffer([total], SCRATCH_DTYPE, "scratch", data_alignment=word, layout=None)
     with ir.aside() as body:
-        offset, parts = cast(0, "int64"), {}
+        offset = cast(0, "int64")
+        parts = {}
         for buffer, length in zip(temporaries, lengths, strict=True):
             parts[buffer] = _loosened(buffer, [ir.host_let(extent) for extent in buffer.ty.shape])
             ir.alias(parts[buffer], scratch[offset])

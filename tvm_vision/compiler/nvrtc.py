@@ -45,19 +45,22 @@ class Nvrtc:
 
     def architectures(self) -> list[str]:
         """Those that it compiles for, oldest first."""
-        nvrtc, count = _load(self.library), c_int()
+        nvrtc = _load(self.library)
+        count = c_int()
         nvrtc.nvrtcGetNumSupportedArchs(byref(count))
         nvrtc.nvrtcGetSupportedArchs(numbers := (c_int * count.value)())
         return [f"sm_{number}" for number in numbers]
 
     def nearest(self, arch: str) -> str:
         """`arch` if it knows that, or else the latest PTX that a GPU of that architecture can run."""
-        wanted, known = int(re.sub(r"\D", "", arch)), [int(name[3:]) for name in self.architectures()]
+        wanted = int(re.sub(r"\D", "", arch))
+        known = [int(name[3:]) for name in self.architectures()]
         return arch if wanted in known else f"compute_{max(number for number in known if number < wanted)}"
 
     def compile(self, source: str, arch: str) -> bytes:
         """TVM's CUDA source as machine code for `sm_XY`, or as PTX for `compute_XY`. Threads may compile at once."""
-        nvrtc, program = _load(self.library), c_void_p()
+        nvrtc = _load(self.library)
+        program = c_void_p()
         text = _PRELUDE + _TVMS_PRELUDE.sub("", source, count=1)
         flags = f"-arch={arch}", "-std=c++17", "-w", "-default-device", f"-I{self.headers}"
         if status := nvrtc.nvrtcCreateProgram(byref(program), text.encode(), b"kernels.cu", 0, None, None):

@@ -3,13 +3,13 @@
 The file has a line of JSON for each variant and size: `format`, `operator`, `options` and `elements`.
 """
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvm_vision.writing import locked, replace_file
 
+from . import json_lines
 from .logs import as_logged
 from .variant import Variant
 
@@ -45,13 +45,10 @@ class Recorder:
 
 def read(path: Path) -> list[RecordedCall]:
     """A `ValueError` names the line that is wrong."""
-    calls = []
-    for number, line in enumerate(path.read_text("utf-8-sig", errors="replace").splitlines(), 1):
-        try:
-            calls += [_call(**json.loads(line))] if line.strip() else []
-        except (ValueError, TypeError, RecursionError) as error:
-            raise ValueError(f"{path} is not a file of recorded calls: line {number}: {error}") from error
-    return calls
+    try:
+        return list(json_lines.parse(path.read_text("utf-8-sig"), _call))
+    except ValueError as error:
+        raise ValueError(f"{path} is not a file of recorded calls: {error}") from error
 
 
 def _call(format: Any, operator: Any, options: Any, elements: Any) -> RecordedCall:
@@ -63,8 +60,7 @@ def _call(format: Any, operator: Any, options: Any, elements: Any) -> RecordedCa
 
 
 def _encode(calls: Sequence[RecordedCall]) -> bytes:
-    rows = (
+    return json_lines.encode(
         {"format": FORMAT, "operator": variant.operator, "options": variant.options, "elements": elements}
         for variant, elements in calls
     )
-    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()

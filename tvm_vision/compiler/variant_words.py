@@ -68,7 +68,8 @@ def _checked_variant(operator: str, options: dict[str, Any]) -> Variant:
 
 
 def _check_value(option: inspect.Parameter, value: Any) -> None:
-    key, default = option.name, option.default
+    key = option.name
+    default = option.default
     if value is None and "None" in str(option.annotation):
         return
     allowed = CHOICES.get(key, ORDERED if key.endswith("dtype") else None)

@@ -127,6 +127,15 @@ class TorchPlace(ArrayPlace):
     def from_numpy(self, values: Any) -> Array:
         return self._torch.tensor(values, device=self._device)
 
+    def send(self, values: Any) -> Array:
+        """PyTorch keeps pinned memory until the stream has copied it, but not for as long as a CUDA graph lives."""
+        if self.is_host or self._torch.cuda.is_current_stream_capturing():
+            return self.from_numpy(values)
+        dtype = getattr(self._torch, values.dtype.name)
+        pinned = self._torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=True)
+        pinned.numpy()[...] = values
+        return pinned.to(self._device, non_blocking=True)
+
     def to_numpy(self, array: Array) -> Any:
         return array.detach().cpu().numpy()
 
@@ -217,7 +226,8 @@ class TvmPlace(ArrayPlace):
         return array, dtype_name(array.dtype)
 
     def scratch(self, shape: Shape, dtype: str) -> Array:
-        kept, stream = self._local.__dict__, str(self.stream())
+        kept = self._local.__dict__
+        stream = str(self.stream())
         if stream not in kept or kept[stream].shape[0] < shape[0]:
             kept[stream] = self.empty(shape, dtype)
         return self.reshape(kept[stream], shape)

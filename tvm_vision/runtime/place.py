@@ -62,6 +62,10 @@ class Place(ABC):
     @abstractmethod
     def from_numpy(self, values: Any) -> Array: ...
 
+    def send(self, values: Any) -> Array:
+        """As `from_numpy`, for use on the current stream alone, so that it need not synchronize."""
+        return self.from_numpy(values)
+
     @abstractmethod
     def to_numpy(self, array: Array) -> Any:
         """Synchronizes."""
@@ -108,7 +112,8 @@ class ArrayPlace(Place):
 
     def call(self, native: Callable[..., int], *values: Any) -> int:
         """A module's `call` on its arguments and results, with scratch memory if it asks for any."""
-        stream, exported = self.stream(), [v if type(v) in _SCALARS else self.export(v) for v in values]
+        stream = self.stream()
+        exported = [v if type(v) in _SCALARS else self.export(v) for v in values]
         if (outcome := native(stream, None, *exported)) < NEEDS_COMPACT_COPIES:
             outcome = native(stream, self.export(self.scratch((-outcome,), SCRATCH_DTYPE)), *exported)
         return outcome

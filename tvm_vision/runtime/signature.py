@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 SCRATCH_DTYPE = "int64"
 MAX_ELEMENTS = 2_000_000_000
-"""Kernels index with 32 bits, and leave room for a tile that reaches past the end."""
+"""Kernels index with 32 bits, and leave a margin for a tile that reaches past the end."""
 
 Shape = tuple[int, ...]
 

@@ -127,7 +127,8 @@ class MainRunner:
         self._main = main
 
     def run(self, arguments: Sequence[Any]) -> list[Array]:
-        place, tvm_ffi = self._place, importlib.import_module("tvm_ffi")
+        place = self._place
+        tvm_ffi = importlib.import_module("tvm_ffi")
         explain(place, self._signature, arguments)
         plan = self._signature.plan(arguments)
         results = [place.empty(*kind) for kind in plan.results]

@@ -46,7 +46,8 @@ def embed(images: dict[str, bytes], folder: Path) -> Path:
 
 def _tables(signature: Signature) -> str:
     """What `signature.h` leaves to be defined."""
-    parameters, symbols = signature.arguments + signature.results, signature.symbols()
+    parameters = signature.arguments + signature.results
+    symbols = signature.symbols()
     names = {name: f"symbols[{number}]" for number, name in enumerate(symbols)}
 
     def translated(formula: str) -> str:

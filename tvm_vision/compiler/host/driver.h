@@ -28,7 +28,7 @@ struct Driver {
   void* library = dlopen(DRIVER_LIBRARY, RTLD_NOW);
 #define CALL(field, symbol, ...) \
   int (*field)(__VA_ARGS__) = library ? reinterpret_cast<int (*)(__VA_ARGS__)>(dlsym(library, symbol)) : nullptr
-  CALL(initialise, "cuInit", unsigned);
+  CALL(initialize, "cuInit", unsigned);
   CALL(error_string, "cuGetErrorString", int, const char**);
   CALL(version, "cuDriverGetVersion", int*);
   CALL(find_device, "cuDeviceGet", int*, int);
@@ -45,7 +45,7 @@ struct Driver {
   CALL(copy_in, "cuMemcpyHtoDAsync_v2", void*, const void*, size_t, Handle);
   CALL(fill, "cuMemsetD32Async", void*, unsigned, size_t, Handle);
   CALL(allocate_pinned, "cuMemHostAlloc", void**, size_t, unsigned);
-  CALL(synchronise, "cuStreamSynchronize", Handle);
+  CALL(synchronize, "cuStreamSynchronize", Handle);
   CALL(capture_info, "cuStreamGetCaptureInfo_v2", Handle, int*, void*, Handle*, void*, void*);
   CALL(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode", int*);
   CALL(create_object, "cuUserObjectCreate", Handle*, void*, void (*)(void*), unsigned, unsigned);

@@ -34,9 +34,9 @@ struct Hardware { int capability, shared_bytes, cuda, cuda_minor; };
 
 Status inspect(int index, Hardware& gpu) {
   const Driver& driver = Driver::get();
-  if (!driver.initialise) return refuse(TVM_VISION_FAILED, "%s", "no NVIDIA driver is installed");
+  if (!driver.initialize) return refuse(TVM_VISION_FAILED, "%s", "no NVIDIA driver is installed");
   int device, major, minor, version;
-  int error = driver.initialise(0) ?: driver.find_device(&device, index) ?: driver.version(&version)
+  int error = driver.initialize(0) ?: driver.find_device(&device, index) ?: driver.version(&version)
               ?: driver.attribute(&major, Driver::kCapabilityMajor, device)
               ?: driver.attribute(&minor, Driver::kCapabilityMinor, device)
               ?: driver.attribute(&gpu.shared_bytes, Driver::kMostSharedBytes, device);

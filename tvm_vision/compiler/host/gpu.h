@@ -56,7 +56,7 @@ struct Scope {
     static Driver::Handle contexts[kMostDevices];
     Driver::Handle context = __atomic_load_n(&contexts[index], __ATOMIC_ACQUIRE);
     if (!context) {
-      if (int error = driver.initialise(0) ?: driver.primary_context(&context, index)) return error;
+      if (int error = driver.initialize(0) ?: driver.primary_context(&context, index)) return error;
       __atomic_store_n(&contexts[index], context, __ATOMIC_RELEASE);
     }
     return driver.push_context(context);
@@ -155,7 +155,7 @@ class Mailbox {
     const Scope& scope = *Scope::current;
     for (int64_t end = now() + kWatchedNanoseconds; (number = read()) == kEmpty;) {
       if (now() < end) continue;
-      int error = scope.driver.synchronise(scope.stream);
+      int error = scope.driver.synchronize(scope.stream);
       number = read();
       return scope.driver.check(error);
     }
