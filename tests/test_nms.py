@@ -74,7 +74,7 @@ def test_float64_is_computed_in_float64(once, rng):
 def test_iou_is_rounded_exactly(once, rng):
     """With the threshold at a pair's IoU, or one step below, any fused or approximate operation changes the answer."""
     for pair in rng.uniform([0, 0, 60, 60], [40, 40, 100, 100], (150, 2, 4)).astype("float32"):
-        (iou,) = tv.reference.suppression.iou(pair[0], pair[1:], 0)
+        (iou,) = tv.reference.box_iou(pair[:1], pair[1:])[0]
         assert len(once.nms(pair, falling(2), iou)) == 2
         assert len(once.nms(pair, falling(2), np.nextafter(iou, np.float32(0)))) == 1
 

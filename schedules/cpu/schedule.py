@@ -26,7 +26,7 @@ class CpuSchedule(TargetSchedule):
         schedule.parallel(schedule.fuse(*loops[: max(len(loops) - 1, 1)]))
 
     def finish(self, body: tirx.Stmt) -> tirx.Stmt:
-        return _on_stack(tvm_ffi.structural_map(body, [(tirx.Mul, _unfused)]))
+        return _on_stack(tvm_ffi.structural_map(body, [(tirx.Mul, _unfused), ((tirx.Add, tirx.Sub), _wrapping)]))
 
 
 def _on_stack(body: tirx.Stmt) -> tirx.Stmt:
@@ -44,4 +44,18 @@ def _on_stack(body: tirx.Stmt) -> tirx.Stmt:
 def _unfused(product: Expr) -> Expr:
     """Fences a float product, which TVM and LLVM would otherwise contract with the following sum into an FMA."""
     dtype = dtype_of(product)
-    return tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", product) if dtype.startswith("float") else product
+    if not dtype.startswith("float"):
+        return _wrapping(product)
+    return tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", product)
+
+
+def _wrapping(node: Expr) -> Expr:
+    """Makes uint32 arithmetic wrap. TVM marks it `nuw`, which lets LLVM assume that it never does.
+
+    It is done in 64 bits and truncated, which LLVM turns back into the 32-bit instruction without that mark.
+    """
+    dtype = dtype_of(node)
+    if not dtype.startswith("uint32"):
+        return node
+    wide = dtype.replace("uint32", "int64" if isinstance(node, tirx.Sub) else "uint64")
+    return tirx.Cast(dtype, type(node)(tirx.Cast(wide, node.a), tirx.Cast(wide, node.b)))

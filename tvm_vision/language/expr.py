@@ -4,6 +4,7 @@ On every target, each float `+`, `-`, `*`, `/` and `sqrt` is rounded once, as IE
 unless `tirx.op.fma` asks for it. Only `exp` and `sigmoid` are approximate. `//` and `%` take operands that are not
 negative. TVM turns `not (a < b)` into `a >= b`, so a comparison that may see NaN must never be negated.
 An `if_then_else` between two loads makes only one of them, but may compute both addresses.
+uint32 arithmetic wraps. On the CPU, LLVM assumes that uint64 arithmetic does not, so never compare a wrapped uint64.
 """
 
 from collections.abc import Mapping, Sequence

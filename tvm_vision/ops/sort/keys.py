@@ -20,20 +20,27 @@ def ascending_key(value: Expr) -> Expr:
     unsigned = f"uint{bits_of(dtype)}"
     if dtype == unsigned:
         return as_expr(value)
-    sign = cast(2 ** (bits_of(dtype) - 1), unsigned)
     if dtype not in _INFINITY:
-        return cast(value, unsigned) ^ sign
-    bits = tirx.reinterpret(unsigned, as_expr(value))
-    magnitude = bits & cast(2 ** (bits_of(dtype) - 1) - 1, unsigned)
-    ordinary = select(bits >= sign, sign - magnitude, sign + magnitude)
-    return select(magnitude > cast(_INFINITY[dtype], unsigned), last_key(unsigned), ordinary)
+        return cast(value, unsigned) ^ cast(2 ** (bits_of(dtype) - 1), unsigned)
+    is_nan, key = _float_key(value)
+    return select(is_nan, last_key(unsigned), key)
 
 
 def score_key(score: Expr) -> Expr:
-    """A key that puts the best score first and NaN last."""
-    key = ascending_key(score)
-    # Reversing the order gives NaN the key 0, from which one step down wraps to the end.
-    return last_key(dtype_of(key)) - key - cast(1, dtype_of(key))
+    """The key of a float that puts the best score first and NaN last."""
+    is_nan, key = _float_key(score)
+    last = last_key(dtype_of(key))
+    return select(is_nan, last, last - cast(1, dtype_of(key)) - key)
+
+
+def _float_key(value: Expr) -> tuple[Expr, Expr]:
+    """Whether a float is NaN, and its ascending key if it is not."""
+    dtype = dtype_of(value)
+    unsigned = f"uint{bits_of(dtype)}"
+    sign = cast(2 ** (bits_of(dtype) - 1), unsigned)
+    bits = tirx.reinterpret(unsigned, as_expr(value))
+    magnitude = bits & cast(2 ** (bits_of(dtype) - 1) - 1, unsigned)
+    return magnitude > cast(_INFINITY[dtype], unsigned), select(bits >= sign, sign - magnitude, sign + magnitude)
 
 
 def passes(score: Expr, threshold: Expr | None) -> Expr:
