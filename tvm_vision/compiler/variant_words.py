@@ -27,7 +27,7 @@ def parse_variants(words: Sequence[str]) -> dict[str, Variant]:
             raise ValueError(f"expected [NAME=]OPERATOR[:OPTION=VALUE,...], got {word!r}")
         name, operator = match[1] or match[2], match[2]
         pairs = (pair.partition("=") for pair in re.split(r",(?=\w+=)", match[3] or ""))
-        variant = _checked_variant(operator, {key: _value(text) for key, _, text in pairs if key})
+        variant = checked_variant(operator, {key: _value(text) for key, _, text in pairs if key})
         if variants.get(name, Variant(operator)) not in (Variant(operator), variant):
             raise ValueError(f"two variants are called {name}: name one of them, as in other={word}")
         variants[name] = variant
@@ -40,7 +40,7 @@ def recorded_variants(
     """Variants and their sizes, by name. A variant gets several names if its sizes have different tuned settings."""
     groups: dict[Variant, dict[tuple[str, ...], list[int]]] = {}
     for call in calls:
-        variant = _without_defaults(_checked_variant(call.variant.operator, call.variant.options))
+        variant = _without_defaults(checked_variant(call.variant.operator, call.variant.options))
         settings = tuple(config_key(tuned(variant, str(target), call.elements).settings) for target in targets)
         groups.setdefault(variant, {}).setdefault(settings, []).append(call.elements)
     variants, sizes = {}, {}
@@ -57,7 +57,8 @@ def _without_defaults(variant: Variant) -> Variant:
     return Variant(variant.operator, {key: value for key, value in variant.options.items() if value != known[key]})
 
 
-def _checked_variant(operator: str, options: dict[str, Any]) -> Variant:
+def checked_variant(operator: str, options: dict[str, Any]) -> Variant:
+    """For options that were read from text or JSON."""
     known = option_parameters(operator)
     options = {key: _with_tuples(value) for key, value in options.items()}
     for key, value in options.items():
