@@ -5,6 +5,7 @@ Run it after changing a public signature or docstring. A docstring explains each
 """
 
 import ast
+import dataclasses
 import inspect
 import pkgutil
 import re
@@ -18,12 +19,10 @@ from tvm_vision import HogParams, public
 from tvm_vision.api import kinds
 
 ROOT = Path(__file__).parents[1]
-_ONNX = "tvm_vision.detect.onnx_model"
 _IN_SUBMODULES = {
     "accelerate": "tvm_vision.pytorch",
     "from_onnx": "tvm_vision.relax",
-    "OnnxDetector": _ONNX,
-    "Found": _ONNX,
+    "session": "tvm_vision.onnx",
 }
 _NOTICE = "Written by `python scripts/reference.py`"
 
@@ -98,7 +97,7 @@ def _table(headings: tuple[str, ...], rows: list[str]) -> str:
 
 def _section(name: str, entries: dict[str, Any]) -> list[str]:
     value, words = entries[name], _sections(entries[name])
-    if hasattr(value, "_fields"):
+    if hasattr(value, "_fields") or dataclasses.is_dataclass(value):
         return [f"## {name}", words[""], _table(("Field", "Meaning"), list(_described_names(_source(value).body)))]
     if inspect.isclass(value) and issubclass(value, Exception):
         return [f"## {name}", words[""]]
@@ -130,7 +129,7 @@ def stub() -> str:
     """The package finds its names as it runs, where no type checker can follow."""
     homes = [(inspect.unwrap(getattr(public, name)).__module__, name) for name in public.__all__]
     homes.sort(key=lambda home: (home[0], re.sub(r"\d+", lambda number: number[0].zfill(4), home[1])))  # As ruff does.
-    imports = [("tvm_vision.", name) for name in ("detect", "pytorch", "reference", "relax", "relay")] + homes
+    imports = [("tvm_vision.", name) for name in ("detect", "onnx", "pytorch", "reference", "relax", "relay")] + homes
     lines = [f"from {module.removeprefix(tvm_vision.__name__)} import {name} as {name}" for module, name in imports]
     return "\n".join([f"# {_NOTICE}.", "", *lines, "", "__version__: str", ""])
 

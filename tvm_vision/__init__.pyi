@@ -1,6 +1,7 @@
 # Written by `python scripts/reference.py`.
 
 from . import detect as detect
+from . import onnx as onnx
 from . import pytorch as pytorch
 from . import reference as reference
 from . import relax as relax
@@ -50,6 +51,10 @@ from .detect.cascade.detector import cascade_detect as cascade_detect
 from .detect.cascade.training.train import train_cascade as train_cascade
 from .detect.hog.detector import hog_detect as hog_detect
 from .detect.hog.file import load_hog as load_hog
+from .detect.models.detector import Detector as Detector
+from .detect.models.found import Found as Found
+from .detect.onnx_model.detector import OnnxDetector as OnnxDetector
+from .families.preprocessing import Preprocessing as Preprocessing
 from .results import CascadeBoxes as CascadeBoxes
 from .results import Detections as Detections
 from .results import HogBoxes as HogBoxes

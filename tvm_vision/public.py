@@ -14,6 +14,9 @@ from .compiler.tools import BuildError
 from .detect.cascade import Cascade, cascade_detect
 from .detect.cascade.training import train_cascade
 from .detect.hog import hog_detect, load_hog
+from .detect.models import Detector, Found
+from .detect.onnx_model import OnnxDetector
+from .families import Preprocessing
 from .results import CascadeBoxes, Detections, HogBoxes, Poses, Proposals, Rescored, Segments, Sorted, Stumps
 from .runtime import load
 from .runtime.place import NeedsDispatcher
@@ -34,6 +37,7 @@ __all__ = [
 ]
 __all__ += ["cascade_detect", "haar_feature_set", "hog_detect", "load", "load_hog", "train_cascade"]
 __all__ += ["CascadeBoxes", "HogBoxes", "PackedCascade"]
+__all__ += ["Detector", "Found", "OnnxDetector", "Preprocessing"]
 __all__ += ["SettingsUsed", "TuningOutcome", "settings_used", "tune"]
 __all__ += list(OPERATORS)
 

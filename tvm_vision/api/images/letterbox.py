@@ -70,7 +70,7 @@ def letterbox(
         channels = checks.choice("channels", channels, CHOICES["input_channels"])
         options |= {"image_channels": image_channels, "input_channels": channels, "normalized": is_normalized}
         options["antialias"] = checks.flag("antialias", antialias)
-        arguments += _normalization(mean, std, channels) if is_normalized else ()
+        arguments += normalization(mean, std, channels) if is_normalized else ()
     return runner(place, "letterbox", options).run(arguments)[0]
 
 
@@ -108,7 +108,8 @@ def _channel_count(name: str, shape: Sequence[Any]) -> int:
     return int(shape[-1])
 
 
-def _normalization(mean: Any, std: Any, channels: int) -> tuple[float, ...]:
+def normalization(mean: Any, std: Any, channels: int) -> tuple[float, ...]:
+    """A mean for each channel, and then a standard deviation for each."""
     means = _for_each_channel("mean", 0.0 if mean is None else mean, channels)
     deviations = _for_each_channel("std", 1.0 if std is None else std, channels)
     if any(type(value) is float and value == 0 for value in deviations):

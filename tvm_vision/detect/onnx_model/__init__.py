@@ -1,6 +1,6 @@
-"""YOLO models in ONNX files, as whole detectors."""
+"""Models in ONNX files, as whole detectors that run in onnxruntime."""
 
+from ..models import Found
 from .detector import OnnxDetector
-from .found import Found
 
 __all__ = ["Found", "OnnxDetector"]
