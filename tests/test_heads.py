@@ -35,6 +35,12 @@ def test_anchors_are_broadcast(once, rng, shape, anchor_shape):
     once.check("decode_boxes", scores(rng, *shape, 4), scores(rng, *anchor_shape, 4), **CLOSE)
 
 
+def test_numpy_anchors_go_with_the_tensors_of_another_library(rng):
+    deltas, anchors = scores(rng, 5, 4), clustered_boxes(rng, 5)[::-1]
+    found = tv.decode_boxes(torch.from_numpy(deltas), anchors)
+    np.testing.assert_array_equal(found.numpy(), tv.decode_boxes(deltas, anchors))
+
+
 def test_decoded_boxes_are_clipped_to_their_own_image():
     deltas, anchor = np.zeros((2, 1, 4), "float32"), np.float32([-5, -5, 50, 50])
     for library in (tv, tv.reference):
@@ -58,7 +64,7 @@ def test_class_agnostic_suppression_takes_the_box_of_the_best_class(rng):
         np.testing.assert_equal(library.multiclass_nms(boxes, values, 0.5, class_agnostic=True), expected)
 
 
-def test_proposals_from_levels_of_several_spans_with_ties(on, rng):
+def test_proposals_from_levels_of_several_chunks_with_ties(on, rng):
     logits, *others = fpn_outputs(rng, 1, 400, 210)
     logits = [level.round(1) for level in logits]
     assert on.check("fpn_proposal", logits, *others, top_k=70, max_output=200, **CLOSE).count == [200]

@@ -40,7 +40,7 @@ def tensor(place: Place, name: str, array: Array, dtypes: Collection[str], *shap
     if type(array) is list or type(array) is tuple:
         values = host_array(name, array, None)
         is_widened = values.dtype.kind in "iub" and values.dtype.name not in dtypes and "float64" in dtypes
-        array = place.from_numpy(values.astype("float64") if is_widened else values)
+        array = place.send(values.astype("float64") if is_widened else values)
     array, dtype = place.take(name, array)
     if dtype not in dtypes:
         raise TypeError(f"{name}: expected one of {', '.join(dtypes)}, got {dtype}")

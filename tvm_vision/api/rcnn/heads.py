@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tvm_vision.options import Activation, Coding
 from tvm_vision.results import Detections, Proposals
 from tvm_vision.runtime.place import Place
@@ -37,7 +39,7 @@ def decode_boxes(
     """
     place = place_of(deltas, "deltas")
     deltas, dtype = _detached(place, "deltas", deltas)
-    anchors, anchor_dtype = _detached(place, "anchors", anchors, checks.NUMBERS)
+    anchors, anchor_dtype = _detached(place, "anchors", _with_the_data(place, anchors), checks.NUMBERS)
     shape = tuple(deltas.shape)
     options = {"dtype": dtype, "anchor_dtype": anchor_dtype}
     arrays = map(place.reshape, (deltas, anchors), _three_axes(shape, tuple(anchors.shape)))
@@ -93,7 +95,7 @@ def fpn_proposal(
     for i, (level_logits, level_deltas) in enumerate(zip(logits, deltas, strict=True)):
         arguments.append(checks.tensor(place, f"logits[{i}]", level_logits, (dtype,))[0])
         arguments.append(checks.tensor(place, f"deltas[{i}]", level_deltas, (dtype,))[0])
-    anchors, anchor_dtype = checks.tensor(place, "anchors", anchors, checks.NUMBERS)
+    anchors, anchor_dtype = checks.tensor(place, "anchors", _with_the_data(place, anchors), checks.NUMBERS)
     sizes, size_dtype = image_sizes(place, image_wh)
     arguments += (
         anchors,
@@ -199,7 +201,7 @@ def dense_detect(
     place = place_of(logits, "logits")
     logits, dtype = _detached(place, "logits", logits)
     deltas, _ = _detached(place, "deltas", deltas, (dtype,))
-    anchors, anchor_dtype = _detached(place, "anchors", anchors, checks.NUMBERS)
+    anchors, anchor_dtype = _detached(place, "anchors", _with_the_data(place, anchors), checks.NUMBERS)
     arguments = [logits, deltas, anchors]
     levels = _level_sizes(level_sizes)
     if checks.choice("activation", activation) == "softmax" and (levels or centerness is not None):
@@ -247,6 +249,12 @@ def _detached(place: Place, name: str, array: Array, dtypes: Sequence[str] = che
     """`checks.tensor`, for an argument that must not require a gradient."""
     checks.detached(name, array)
     return checks.tensor(place, name, array, dtypes)
+
+
+def _with_the_data(place: Place, anchors: Array) -> Array:
+    """Anchors may be a NumPy array whatever the library and the device of the data."""
+    is_numpy = type(anchors) is np.ndarray and anchors.dtype.name in checks.NUMBERS
+    return place.send(np.ascontiguousarray(anchors)) if is_numpy else anchors
 
 
 def _weights(weights: Any) -> list[float]:
