@@ -138,7 +138,7 @@ def test_a_pyramid_in_several_atlases(monkeypatch, rng):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_colour_is_made_grey_as_in_opencv(once, rng, channels):
+def test_color_is_converted_to_gray_as_in_opencv(once, rng, channels):
     cascade, image = random_cascade(rng, (8, 8), (5, 5)), noise(rng, 41, 30, channels)
     grey = image[..., 0] if channels == 1 else cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)
     expected = cascade.detect(grey, scale=3, min_neighbors=0)

@@ -23,7 +23,7 @@ from tvm_vision.tables import TILE, Grid
 
 
 def random_hits(rng, plan, count):
-    """About so many hits in blobs that span levels: as a cascade's bits, and as boxes in order."""
+    """About the given number of hits in blobs that span levels: as a cascade's bits, and as boxes in order."""
     words, boxes = np.zeros((len(plan.scans[0].tiles), TILE), "uint32"), []
     centres = rng.uniform(0, 1, (count // 8 + 1, 3))
     for level, (grid, scale) in enumerate(zip(map(Grid._make, plan.grids.table), plan.grids.scales, strict=True)):
@@ -73,7 +73,7 @@ def test_a_crowded_image_is_grouped_as_in_opencv(rng, tmp_path):
 
 
 @pytest.mark.parametrize(("rows", "hits", "min_neighbors"), [(2, 1 << 16, 0), (2, 1 << 16, 1), (2048, 9, 1)])
-def test_a_waiting_call_takes_more_room_when_it_needs_it(once, monkeypatch, rng, rows, hits, min_neighbors):
+def test_a_synchronizing_call_grows_its_capacity_as_needed(once, monkeypatch, rng, rows, hits, min_neighbors):
     monkeypatch.setattr(grouping, "_first_rows", lambda *_: rows)
     monkeypatch.setattr(detector, "_USUAL_HITS", hits)
     cascade, image = random_cascade(rng, (12, 12), (3, 5, 9, 7)), textures(rng, 1, 90, 50)[0]
@@ -89,7 +89,7 @@ def test_each_frame_gets_what_it_would_alone(once, rng):
         np.testing.assert_equal((boxes[b, : count[b]], neighbors[b, : count[b]]), cascade.detect(frame, **options))
 
 
-def test_colour_frames_and_local_binary_patterns(rng):
+def test_color_frames_and_local_binary_patterns(rng):
     cascade, frames = random_lbp_cascade(rng, (9, 9), (3, 5)), np.stack([noise(rng, 70, 20, 3) for _ in range(2)])
     found = tv.cascade_detect_batch(frames, cascade.pack(), min_neighbors=1)
     np.testing.assert_equal(found, tv.reference.cascade_detect_batch(frames, cascade.pack(), min_neighbors=1))
@@ -109,7 +109,7 @@ def test_too_many_hits_are_reported_for_their_frame_alone(once, rng):
 @pytest.mark.parametrize(
     ("shape", "max_output"), [((0, 140, 70), 3), ((2, 7, 70), 3), ((2, 0, 0), 3), ((1, 128, 64), 0)]
 )
-def test_nothing_to_find_or_no_room_for_it(once, rng, shape, max_output):
+def test_nothing_to_find_or_no_capacity(once, rng, shape, max_output):
     frames, cascade = np.zeros((*shape, 1), "uint8"), tv.Cascade((8, 8), [ACCEPT_ALL]).pack()
     for operator, model in (("cascade_detect_batch", cascade), ("hog_detect_batch", linear_svm(rng))):
         found = once.check(operator, frames, model, max_output=max_output)
@@ -118,7 +118,7 @@ def test_nothing_to_find_or_no_room_for_it(once, rng, shape, max_output):
 
 
 @pytest.mark.parametrize("group_threshold", [0, 1])
-def test_hog_on_padded_colour_frames(once, rng, group_threshold):
+def test_hog_on_padded_color_frames(once, rng, group_threshold):
     frames, svm = np.stack([random_image(rng, 110, 140, 4) for _ in range(2)]), linear_svm(rng)
     options = {"scale": 1.08, "padding": (24, 16), "hit_threshold": -0.2, "group_threshold": group_threshold}
     assert once.check("hog_detect_batch", frames, svm, max_output=20, tolerance=1e-5, **options).count.all()

@@ -28,7 +28,7 @@ EDGE_BOXES = np.float32(
         [-900, -700, 1100, 800],
     ]
 )
-"""Empty, thin, flipped both ways and one way, and partly or wholly off an image of 160 x 96."""
+"""Empty, thin, inverted both ways and one way, and partly or wholly off an image of 160 x 96."""
 UNDEFINED_BOXES = np.float32([[NAN, 0, 9, 9], [0, 0, 9, NAN], [0, 0, INF, 9], [0, -INF, 9, INF], [-3e38, 0, 3e38, NAN]])
 
 
@@ -105,7 +105,7 @@ def test_boxes_that_torchvision_has_no_answer_for(once, rng, ratio):
 
 
 def test_bins_that_rounding_mixes_up_give_the_same_bytes_in_any_order(emulate, rng):
-    """So far from the origin, positions are rounded to many cells, and neighbouring bins overlap."""
+    """So far from the origin, positions are rounded to many cells, and neighboring bins overlap."""
     features, reach = rng.standard_normal((1, 1, 4, 300), "float32"), rng.uniform(1e8, 1e9, (20, 1))
     boxes = (reach * [0, -3, 0, 4, 0] + [0, 0, 0, 350, 4]).astype("float32")
     found = []

@@ -85,7 +85,7 @@ def test_iou_is_rounded_as_in_the_reference(once, rng):
 
 @pytest.mark.parametrize("threshold", [1e-4, 0.3, 0.7, 0.999])
 def test_pairs_that_barely_overlap_enough(once, rng, threshold):
-    """A shift along a box that is upright or thin leaves the cores farthest apart for an IoU."""
+    """For a given IoU, the shrunk boxes are farthest apart when an axis-aligned or thin box is shifted lengthwise."""
     width = 10 ** rng.uniform(-20, 15, 300)
     height, degrees = width * 10 ** rng.uniform(-5, 1, 300), rng.choice([0, 90, 1e-3, 20, 45], 300)
     shift = width * (1 - threshold) / (1 + threshold) * (1 + rng.normal(0, 1, 300) * 10 ** rng.uniform(-8, -1, 300))

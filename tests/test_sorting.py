@@ -85,7 +85,7 @@ def test_topk(on, rng, shape, k):
 
 @pytest.mark.parametrize("dtype", ["float32", "uint64", "int8"])
 def test_the_first_few_of_short_rows(once, rng, dtype):
-    """On both sides of where CUDA stops giving a row to a warp. The least and the greatest key each fill a row."""
+    """Lengths around the longest row that CUDA sorts in one warp. The minimum and the maximum key each fill a row."""
     few = [(1, 1), (20, 20), (33, 7), (129, 2), (256, 20), (256, 21), (257, 10), (1000, 5), (1024, 6), (1025, 1)]
     many = [(1, 1), (48, 1), (49, 1), (49, 5), (256, 5), (257, 5), (1024, 5), (1024, 6), (1025, 1)]
     for rows, length, k in [*((16, *case) for case in few), *((17, *case) for case in many)]:
@@ -148,7 +148,7 @@ def test_the_first_few_of_rows_with_patterns(on, rng, length, k):
 
 
 def test_a_long_row_whose_best_crowd_into_a_few_groups(once, rng):
-    """CUDA deals this row to 67 x 32 groups. All the high values go to the first 15 x 32, fewer than k."""
+    """CUDA splits this row into 67 x 32 groups. All the high values go to the first 15 x 32, fewer than k."""
     x = rng.random((2, 40000), "float32")
     x[1] += np.arange(40000) % (67 * 32) < 15 * 32
     once.check("topk", x, 500)

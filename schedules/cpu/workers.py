@@ -38,7 +38,7 @@ class Workers:
         self.count = tirx.min(tasks, _MAX_WORKERS)
 
     def __iter__(self) -> Iterator[tuple[Expr, Expr]]:
-        """(worker, job)"""
+        """Yields the index of a worker, and that of a task for it."""
         is_small = None if self._is_small is None else tirx.any(self._tasks == 1, self._is_small)
         return serial_or_parallel(self._tasks, is_small, self._serial(), self._parallel())
 

@@ -83,7 +83,7 @@ def _nms(n: int, make: Callable[[int], tuple[np.ndarray, np.ndarray]] = _cluster
 
 
 def _dense(batch: int, n: int, classes: int, candidates: int) -> Inputs:
-    """About so many of an image's scores are over one half."""
+    """About the given number of an image's scores exceed 0.5."""
     rng = seeded()
     generator = torch.Generator("cuda").manual_seed(0)
     table = torch.rand(batch, n, classes, device="cuda", generator=generator).mul_(n * classes / candidates)

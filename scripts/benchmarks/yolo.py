@@ -23,7 +23,7 @@ _ANCHORS = np.array(YOLO_ANCHORS, "float32")
 
 
 def _torch_decode(x: torch.Tensor, anchors: torch.Tensor, activation: str) -> tuple[torch.Tensor, ...]:
-    """Centres, sizes, objectness and class scores of an NHWC head."""
+    """Centers, sizes, objectness and class scores of an NHWC head."""
     side = x.shape[1]
     x = x.unflatten(3, (len(anchors), -1))
     steps = torch.arange(side, device="cuda")
@@ -129,7 +129,7 @@ def _in_image(heads: Sequence[Any], image_wh: Any) -> Any:
 
 
 def _check_image(found: Any, heads: list[torch.Tensor], image_wh: tuple[int, int]) -> None:
-    """The reference would take minutes for so many calls, so it checks one in twenty."""
+    """The reference would take minutes for this many calls, so it checks one in twenty."""
     if image_wh[0] % 20 == 0:
         expected = tv.reference.yolo_detect(on_host(*heads), _ANCHORS, (_SIDE, _SIDE), image_wh=image_wh)
         assert_same(on_host(*found), expected, 1e-5)

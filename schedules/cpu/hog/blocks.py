@@ -28,7 +28,7 @@ _MAX_LOCAL_VALUES = 1 << 22
 @attrs.frozen
 class HogBlocksConfig:
     lanes: int = 16
-    """The least width of a strip, in blocks."""
+    """The minimum width of a strip, in blocks."""
     strip_rows: int = 24
     """The height of a strip, in rows of blocks."""
 

@@ -24,7 +24,7 @@ _ROWS_AT_ONCE = 8
 @attrs.frozen
 class IntegralConfig:
     tasks: int = 16
-    """A batch with fewer images than this is cut into bands, to make about this many jobs."""
+    """A batch with fewer images than this is cut into bands, to make about this many tasks."""
     min_band_rows: int = 64
     min_parallel_pixels: int = 1 << 22
     """A batch with fewer pixels than this runs on one thread. Sums of 64 bits count as four pixels."""

@@ -41,10 +41,10 @@ def proposal(
         moved = map(let, (_shift_corners if iou_loss else _shift_and_scale)(anchor, *deltas))
         box = Box(*(let(clamp(v, 0, size - 1)) for v, size in zip(moved, (image_width, image_height) * 2, strict=True)))
 
-        least = let(min_size * scale)
-        is_small = let(tirx.any(box.x2 - box.x1 + 1 < least, box.y2 - box.y1 + 1 < least))
+        min_side = let(min_size * scale)
+        is_small = let(tirx.any(box.x2 - box.x1 + 1 < min_side, box.y2 - box.y1 + 1 < min_side))
         is_padding = tirx.any(x + 1 > image_width / stride, y + 1 > image_height / stride)
-        margin = let(select(is_small, least * 0.5, 0))
+        margin = let(select(is_small, min_side * 0.5, 0))
         score = cast(read_cell(cls_prob, "NCHW", b, cell, count + a), compute_dtype)
         return {
             "boxes": Box(box.x1 - margin, box.y1 - margin, box.x2 + margin, box.y2 + margin),

@@ -196,7 +196,7 @@ def roi_align(
     lists: int = 0,
     padded: bool = False,
 ) -> Results:
-    """Boxes are [K, 5], or [B, K, 4] if `padded`, or so many `lists` [K, 4], of which the first `lists_used` count."""
+    """Boxes are [K, 5], or [B, K, 4] if `padded`, or `lists` arrays [K, 4], of which `lists_used` are read."""
     features, strides = declare_features(inputs, "input", dtype)
     boxes = _boxes(inputs, features.shape[0], box_dtype, lists, padded)
     level = Level(features, strides, inputs.scalar("spatial_scale", compute_type(dtype)))

@@ -24,7 +24,7 @@ class Bins(NamedTuple):
 
     start: Expr
     size: Expr
-    """It is negative in a flipped box."""
+    """It is negative in an inverted box."""
     samples: Expr
     """The number of samples in each bin: 0 for a box that pools nothing."""
     length: Expr
@@ -59,9 +59,10 @@ class Bins(NamedTuple):
     def on_map(self, number: Expr) -> Span:
         """The range of a bin's samples that are at most one cell outside the map."""
         dtype = dtype_of(self.start)
-        is_flipped = self.size < 0
+        is_inverted = self.size < 0
         length = cast(self.length, dtype)
-        sign = ir.let(select(is_flipped, cast(-1, dtype), 1))
-        near, far = ir.let(select(is_flipped, -length, -1)), ir.let(select(is_flipped, 1, length))
+        sign = ir.let(select(is_inverted, cast(-1, dtype), 1))
+        near = ir.let(select(is_inverted, -length, -1))
+        far = ir.let(select(is_inverted, 1, length))
         first = partition_point(0, self.samples, lambda i: sign * self.position(number, i) < near)
         return Span(first, partition_point(first, self.samples, lambda i: sign * self.position(number, i) <= far))

@@ -202,7 +202,7 @@ def yolov8_detect(
 def boxes_and_scores(output: te.Tensor, classes: Expr, dtype: str) -> tuple[te.Tensor, te.Tensor]:
     """The corners [B, N, 4] and the scores [B, N, C] in an output of YOLOv8."""
     batch, _, n = output.shape
-    boxes = corners(te.compute((batch, n, 4), lambda b, box, k: output[b, k, box], "centred"), "cxcywh", dtype)
+    boxes = corners(te.compute((batch, n, 4), lambda b, box, k: output[b, k, box], "centered"), "cxcywh", dtype)
     return boxes, te.compute((batch, n, classes), lambda b, box, c: cast(output[b, 4 + c, box], dtype), "scores")
 
 
