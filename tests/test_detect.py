@@ -119,6 +119,14 @@ def test_a_model(detect, colours, tmp_path):
     assert (tmp_path / "blue.detections.png").exists()
 
 
+def test_every_object_is_reported_unless_a_limit_is_given(detect, grey, tmp_path):
+    rows = [(16 * x + 8, 16 * y + 8, 8, 8, 0.9, 0) for x in range(20) for y in range(20)]
+    output = planted(*rows, count=2100).mT
+    model = constant_model(tmp_path / "m.onnx", output, input_wh=(320, 320), names="['a', 'b']")
+    assert len(detect(grey, "--model", model)[1][0]["detections"]) == 400
+    assert len(detect(grey, "--model", model, "--max-output", 350)[1][0]["detections"]) == 350
+
+
 def test_the_flags_of_a_model(detect, grey, tmp_path):
     model = constant_model(tmp_path / "m.onnx", planted((*R, 0.4, 0.8), (32, 30, 20, 20, 0, 0.7), (9, 9, 9, 9, 0.5, 0)))
     (names := tmp_path / "names.txt").write_text("cat\ndog\n")

@@ -33,7 +33,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from .coco import CocoResults
     from .detectors import choose_detector
-    from .devices import choose_place
     from .folders import find_images
     from .gallery import Gallery
     from .records import HEADING
@@ -41,12 +40,11 @@ def run(args: argparse.Namespace) -> int:
 
     if not (paths := find_images(args.images)):
         raise ValueError(f"no images in {', '.join(map(str, args.images))}")
-    place, description = choose_place(args.target)
-    detector = choose_detector(args, place)
+    detector = choose_detector(args)
     gallery = Gallery(args.output, paths) if args.output else None
     coco = CocoResults(args.coco, paths, args.annotations, detector.names) if args.coco else None
     if not args.json:
-        print(f"Detecting on {description}. Operators are compiled the first time.", file=sys.stderr)
+        print(f"Detecting on {detector.device}. Operators are compiled the first time.", file=sys.stderr)
         print(HEADING)
     failures = _search_all(Search(detector, args.json, gallery, coco), paths)
     if coco:
