@@ -15,7 +15,8 @@ import pytest
 import torch
 
 import tvm_vision as tv
-from tests import c
+from tests import c, deployed_program
+from tests.backends import HAS_GPU
 from tests.mutations import mutations, resavings
 from tvm_vision.api import call
 from tvm_vision.cli import main
@@ -55,7 +56,8 @@ def restart(monkeypatch):
             monkeypatch.setenv(name, str(variables.pop(name, "")))
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        monkeypatch.setattr(place_of(np.empty(0), "x"), "runners", {})
+        for host in (np.empty(0), torch.empty(0)):
+            monkeypatch.setattr(place_of(host, "x"), "runners", {})
         monkeypatch.setattr(call, "_every_tuned", [])
         settings.forget_logs()
 
@@ -100,17 +102,24 @@ print("nvrtc" in open("/proc/self/maps").read())
     ]
 
 
-def test_pytorch_may_come_after_a_numpy_call(compiled):
-    """The module is loaded by then, and `untraced` has been imported without PyTorch."""
-    code = """
+def test_detectors_recorded_on_the_cpu_run_with_no_compiler(folder, restart, tmp_path):
+    """On the GPU if there is one. PyTorch is imported after a NumPy call has loaded a module without tvm-ffi."""
+    device, family = ("cuda", "mask") if HAS_GPU else ("cpu", "retinanet")
+    restart(TVM_VISION_RECORD=tmp_path / "calls.jsonl")
+    boxes, labels = deployed_program.run("cpu", family)
+    assert (boxes, len(labels) > 5) == ([[48, 24, 80, 40]], True)
+    target = f"cuda:{driver.architecture(0)}" if HAS_GPU else "cpu"
+    assert main(["compile", "--calls", str(tmp_path / "calls.jsonl"), "--target", target, "-o", str(folder)]) == 0
+    code = f"""
 import numpy as np
 import tvm_vision as tv
 boxes, scores = np.float32([[0, 0, 10, 10], [1, 0, 11, 10]]), np.float32([0.8, 0.9])
 tv.nms(boxes, scores, 0.5)
 import torch
-print(tv.nms(torch.tensor(boxes), torch.tensor(scores), 0.5))
+from tests import deployed_program
+print(tv.nms(torch.tensor(boxes), torch.tensor(scores), 0.5), *deployed_program.run("{device}", "{family}"))
 """
-    assert run_bare(code, compiled) == "tensor([1])"
+    assert run_bare(code, folder) == f"tensor([1]) {boxes} {labels}"
 
 
 def test_a_missing_variant_compiles_where_it_can(compiled, restart):

@@ -238,6 +238,8 @@ def test_pickles_of_0c02028(unpack):
 def test_every_public_function_and_class_unpickles(release):
     pickles = pickle.loads((release / "names.pickle").read_bytes())
     assert len(pickles) > 40
+    # That class is now the reader of old instances, which test_onnx_detector.py opens.
+    assert pickle.loads(pickles.pop("tvm_vision.detect.onnx_model.Found")).__name__ == "Found"
     for name, data in pickles.items():
         module, _, attribute = name.rpartition(".")
         assert pickle.loads(data) is getattr(pkgutil.resolve_name(f"{module}:"), attribute), name
