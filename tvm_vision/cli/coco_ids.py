@@ -78,11 +78,11 @@ class AnnotatedIds:
         by_name: dict[str, list[Id]] = {}
         for name, category_id in categories:
             by_name.setdefault(_normal(name), []).append(category_id)
-        is_known = [_normal(name) in by_name for name in names]
-        has_names = list(names) != [str(number) for number in range(len(names))]
-        if any(is_known) if has_names else names and all(is_known):
+        real_names = [name for number, name in enumerate(names) if name != str(number)]
+        is_all_known = bool(names) and all(_normal(name) in by_name for name in names)
+        if is_all_known or any(_normal(name) in by_name for name in real_names):
             return by_name
-        if has_names:
+        if names and len(real_names) == len(names):
             raise ValueError(f"{self._path}: no category has the name of one of the classes, such as {names[0]!r}")
         if len(names) not in (0, len(categories)):
             raise ValueError(

@@ -15,7 +15,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     kinds.add_argument("--faces", action="store_true", help="with OpenCV's frontal face cascade")
     kinds.add_argument("--people", action="store_true", help="with HOG, and OpenCV's SVM or that of --svm")
     kinds.add_argument("--cascade", type=Path, metavar="XML", help="with this Haar or LBP cascade")
-    kinds.add_argument("--model", type=Path, metavar="ONNX", help="with this detection model, in onnxruntime")
+    kinds.add_argument("--model", type=Path, metavar="ONNX", help="with this model, such as a YOLO or a DETR")
     parser.add_argument("--svm", type=Path, metavar="FILE", help="a HOG detector saved by OpenCV, or 3,781 numbers")
     parser.add_argument(
         "--threshold",

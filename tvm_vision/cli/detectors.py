@@ -45,7 +45,7 @@ class Detector(NamedTuple):
 _NEEDS = dict.fromkeys(model_flags.ALL, "model") | {"svm": "people", "annotations": "coco"}
 
 
-def choose_detector(args: argparse.Namespace, place: object = None) -> Detector:
+def choose_detector(args: argparse.Namespace) -> Detector:
     for flag, needed in _NEEDS.items():
         if getattr(args, flag) is not None and not getattr(args, needed):
             raise ValueError(f"{model_flags.spelled(flag)} goes with --{needed}")
