@@ -30,7 +30,7 @@ class OnnxPlace(ShapePlace):
         return self.wrap(onnx_standard.leading(array.value, count.value))
 
     def from_numpy(self, values: np.ndarray) -> GraphArray:
-        return self.wrap(torch.tensor(values, device=self.device))
+        return self.wrap(_constant(values).to(self.device, getattr(torch, values.dtype.name)))
 
     def reshape(self, array: GraphArray, shape: Sequence[Any]) -> GraphArray:
         return self.wrap(array.value.reshape(tuple(shape)))
@@ -56,3 +56,17 @@ class OnnxPlace(ShapePlace):
         if isinstance(value, torch.Tensor | int | float):
             return value
         return torch.scalar_tensor(value, dtype=getattr(torch, domain.scalar_input_type(parameter)))
+
+
+def _constant(values: np.ndarray) -> torch.Tensor:
+    """As a Constant node, because PyTorch 2.11 loses a `torch.tensor` that is made in this trace."""
+    if not values.size:
+        return torch.empty(values.shape)
+    if values.dtype == np.float64:  # The node's floats are float32, and three of those add up to a float64.
+        high = values.astype("float32")
+        middle = (values - high).astype("float32")
+        low = (values - high - middle).astype("float32")
+        return _constant(high).double() + _constant(middle).double() + _constant(low).double()
+    key, dtype = ("value_floats", torch.float32) if values.dtype.kind == "f" else ("value_ints", torch.int64)
+    flat = torch.onnx.ops.symbolic("Constant", [], {key: values.ravel().tolist()}, dtype=dtype, shape=[values.size])
+    return flat.reshape(values.shape)

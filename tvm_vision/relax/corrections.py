@@ -121,6 +121,12 @@ def _unsupported(place: RelaxPlace, inputs: Inputs, attrs: Attributes) -> None:
     raise ValueError("this operator is not supported")
 
 
+def _lp_pool(place: RelaxPlace, inputs: Inputs, attrs: Attributes) -> None:
+    if attrs.get("ceil_mode"):
+        raise ValueError("ceil_mode is not supported")
+    _explicit_pads(place, inputs, attrs)
+
+
 def _mod(place: RelaxPlace, inputs: Inputs, attrs: Attributes) -> None:
     if "float" in str(inputs[0].ty.dtype) and not attrs.get("fmod"):
         raise ValueError("floats are supported only with fmod=1")
@@ -175,7 +181,7 @@ def _dynamic_quantize(place: RelaxPlace, attrs: Attributes, x: GraphArray) -> re
 CONVERTERS: dict[str, Callable[..., relax.Expr]] = {"DynamicQuantizeLinear": _dynamic_quantize, "Pow": _pow}
 """These take the place of TVM's."""
 _CORRECTIONS: dict[str, Callable[[RelaxPlace, Inputs, Attributes], None]] = {
-    **dict.fromkeys(("Conv", "LpPool", "MaxPool"), _explicit_pads),
+    **dict.fromkeys(("Conv", "MaxPool"), _explicit_pads),
     # TVM has com.microsoft's Attention under the name of ONNX's, and normalizes with no epsilon.
     **dict.fromkeys(("Attention", "MeanVarianceNormalization"), _unsupported),
     "AveragePool": _average_pool,
@@ -183,6 +189,7 @@ _CORRECTIONS: dict[str, Callable[[RelaxPlace, Inputs, Attributes], None]] = {
     "BitShift": _bit_shift,
     "Dropout": _dropout,
     "LayerNormalization": _layer_normalization,
+    "LpPool": _lp_pool,
     "Mod": _mod,
     "Pad": _pad,
     "RMSNormalization": _rms_normalization,
