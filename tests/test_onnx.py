@@ -245,6 +245,14 @@ def test_operators_on_symbolic_sizes(rng):
     check(model, CPU, *cases)
 
 
+def test_a_size_has_to_agree_with_a_formula_of_itself(rng):
+    """TVM's canonicalization of such a cast overflowed the stack."""
+    model = parse("""
+        sum (float[N] x, int64[1] end) => (float[N] y) <int64[1] zero = {0}>
+        { first = Slice(x, zero, end) y = Add(x, first) }""")
+    check(model, CPU, (scores(rng, 5), np.int64([2**63 - 1])))
+
+
 def test_sizes_from_the_values_of_tensors(rng):
     model = parse("""
         sizes (float[2, 6] x, int64[2] shape, int64[2] sides, int64[4] pads) => (

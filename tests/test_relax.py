@@ -77,15 +77,18 @@ def test_static_shapes_give_static_types(operator):
 
 @pytest.mark.parametrize("operator", ["argsort", "topk", "nms", "proposal", "multiclass_nms"])
 def test_a_graph_for_cuda_allocates_what_a_direct_call_does(operator):
-    signature = lower(Variant(operator), Cuda(CUDA.attrs["arch"]).schedule()).signature
+    lowered = lower(Variant(operator), Cuda(CUDA.attrs["arch"]).schedule())
+    signature, results = lowered.signature, lowered.function.params[len(lowered.signature.arguments) :]
     for size in (0, 1, 12, 700, 5000):
         given = [size if p.shape is None else [min(size, 4), *[size] * (len(p.shape) - 1)] for p in signature.arguments]
         if operator == "proposal":
             given[0] = given[1] = [min(size, 4), 12, 40, size]
         names = {name: given[i] if axis is None else given[i][axis] for name, (i, axis) in signature.symbols().items()}
-        formulas = [signature.scratch, *(n for result in signature.results for n in result.shape)]
-        sizes = Sizes(signature, given)
-        assert [int(sizes(formula)) for formula in formulas] == [evaluate(formula, names) for formula in formulas]
+        formulas = [*(n for result in signature.results for n in result.shape), signature.scratch]
+        sizes = Sizes(lowered.function, given)
+        assert [int(sizes(n)) for result in results for n in result.ty.shape] == [
+            evaluate(formula, names) for formula in formulas
+        ]
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
@@ -152,6 +155,15 @@ def test_sizes_past_the_limit_are_refused():
 
     with pytest.raises(ValueError, match="at most 2,000,000,000 elements"):
         module_of([tensor("boxes", [1, 5, 4]), tensor("table", [1, 5, 2])], body)
+
+
+def test_a_requirement_on_symbolic_sizes_is_checked_when_the_graph_runs(rng):
+    run = runner(
+        module_of([tensor("x", [1, N, 2, 2])], lambda builder, x: tv.relax.region(builder, x, [[1, 1]] * 2)), CPU
+    )
+    assert run(scores(rng, 1, 12, 2, 2)).shape == (1, 8, 6)
+    with pytest.raises(ValueError, match=r"region: x: expected . anchors x \(5 \+ classes\) channels"):
+        run(scores(rng, 1, 7, 2, 2))
 
 
 def test_symbolic_sizes_past_the_limit_are_refused_when_the_graph_runs(rng, monkeypatch):

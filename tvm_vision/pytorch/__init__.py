@@ -3,7 +3,7 @@
 Importing this package registers each operator as `torch.ops.tvm_vision.<name>`.
 """
 
-from .detectors import accelerate
+from .acceleration import accelerate
 from .operators import dispatch
 
 __all__ = ["accelerate", "dispatch"]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tvm_vision.api.graph import GraphArray, GraphPlace
+from tvm_vision.compiler.precompiled import signature_of
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.runtime.place import dtype_name
 from tvm_vision.runtime.signature import MAX_ELEMENTS, Signature, evaluate
@@ -31,9 +32,7 @@ class ShapePlace(GraphPlace):
         return GraphArray(self, value, _Shape(value.shape), dtype_name(value.dtype)) if is_tensor else value
 
     def signature(self, variant: Variant, argument_count: int) -> Signature:
-        from tvm_vision.compiler.lower import interface  # A saved program whose modules are cached runs without TVM.
-
-        return interface(variant)
+        return signature_of(variant)
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
         signature = self.signature(variant, len(arguments))

@@ -1,7 +1,7 @@
 """One call of an operator in a Relax graph.
 
 With a target, it is a `call_tir` of the function that a direct call runs, with the scratch array as one more result.
-Without, it is a `tvm_vision.call`, which becomes that `call_tir` when `tvm.compile` legalises the graph.
+Without, it is a `tvm_vision.call`, which becomes that `call_tir` when `tvm.compile` legalizes the graph.
 """
 
 import ast
@@ -20,7 +20,7 @@ from tvm_vision.compiler.settings import tuned
 from tvm_vision.compiler.targets import Cpu, Cuda
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.language.expr import Expr, cast, dtype_of
-from tvm_vision.runtime.signature import MAX_ELEMENTS, SCRATCH_DTYPE, Parameter, Signature
+from tvm_vision.runtime.signature import MAX_ELEMENTS, Parameter
 
 from .sizes import Sizes
 
@@ -34,14 +34,14 @@ def make_call(
 ) -> relax.Call:
     """The call, whose value is a tuple of the results and the scratch array."""
     kind = Cpu() if target is None else _kind_of(target)
-    lowered = _lowered(variant if target is None else tuned(variant, str(kind), _static_size(arguments)), kind)
+    described = list(map(_described, arguments))
+    lowered = _lowered(variant if target is None else tuned(variant, str(kind), size_of(described)), kind)
     signature = lowered.signature
+    signature.check(described)
     values = [relax.prim_value(a + 0) if isinstance(a, int | float) else a for a in arguments]
-    given = [shape_of(v) if p.shape is not None else v for p, v in zip(signature.arguments, values, strict=True)]
-    sizes, device = Sizes(signature, given), values[0].ty.vdevice
-    _check_known_sizes(signature, sizes)
-    results = [*signature.results, Parameter("scratch", SCRATCH_DTYPE, (signature.scratch,))]
-    types = [relax.TensorType([sizes(size) for size in r.shape or ()], r.dtype, device) for r in results]
+    sizes = Sizes(lowered.function, [shape_of(value) if _is_tensor(value) else value for value in values])
+    results = [parameter.ty for parameter in lowered.function.params[len(values) :]]
+    types = [relax.TensorType(list(map(sizes, r.shape)), str(r.dtype), values[0].ty.vdevice) for r in results]
     if target is None:
         settings = {"operator": variant.operator, "options": repr(variant.options)}
         return relax.Call(tvm.ir.Op.get(PENDING), values, settings, [relax.TupleType(types[:-1])])
@@ -53,7 +53,7 @@ def resolve(builder: relax.BlockBuilder, call: relax.Call, target: Target | None
     """What a `tvm_vision.call` is on a target."""
     variant = Variant(str(call.attrs["operator"]), ast.literal_eval(call.attrs["options"]))
     if target is None:
-        raise ValueError(f"{variant.operator} needs a target: legalise inside `with target:`, or after UseVisionOps")
+        raise ValueError(f"{variant.operator} needs a target: legalize inside `with target:`, or after UseVisionOps")
     results = builder.emit(make_call(builder, variant, call.args, target))
     return relax.Tuple([relax.TupleGetItem(results, i) for i in range(len(results.ty.fields) - 1)])
 
@@ -74,9 +74,15 @@ def refusal(condition: Expr, message: str) -> tirx.Stmt:
     return tirx.IfThenElse(condition, error, None)
 
 
-def _static_size(arguments: Sequence[Any]) -> int | None:
-    tensors = [argument for argument in arguments if isinstance(getattr(argument, "ty", None), relax.TensorType)]
-    return size_of([SimpleNamespace(shape=shape_of(tensor)) for tensor in tensors])
+def _is_tensor(argument: Any) -> bool:
+    return isinstance(getattr(argument, "ty", None), relax.TensorType)
+
+
+def _described(argument: Any) -> Any:
+    """An argument as a signature's checks read it."""
+    if _is_tensor(argument):
+        return SimpleNamespace(shape=shape_of(argument))
+    return argument.value if isinstance(argument, tirx.IntImm) else argument
 
 
 def _kind_of(target: Target) -> Cpu | Cuda:
@@ -101,26 +107,18 @@ def _converted(parameter: Parameter, value: Any) -> Expr:
     return cast(value, parameter.dtype)
 
 
-def _extents(signature: Signature, sizes: Sizes) -> list[Expr]:
-    """The number of elements in each array of a call."""
-    shapes = [p.shape for p in signature.arguments + signature.results if p.shape is not None]
-    return [sizes.elements(shape) for shape in (*shapes, *zip(signature.temporaries))]
-
-
-def _check_known_sizes(signature: Signature, sizes: Sizes) -> None:
-    for extent in _extents(signature, sizes):
-        if isinstance(extent, tirx.IntImm) and extent.value > MAX_ELEMENTS:
-            raise ValueError(f"expected arrays of at most {MAX_ELEMENTS:,} elements, got one of {extent.value:,}")
-
-
 def _guarded(lowered: Lowered, operator: str) -> tirx.PrimFunc:
-    """Adds a check of the limit on elements, because symbolic sizes are known only when the graph runs."""
-    function, signature = lowered.function, lowered.signature
-    given = [p.ty.shape if tirx.is_buffer_var(p) else p for p in function.params]
-    largest = functools.reduce(tirx.max, _extents(signature, Sizes(signature, given)))
-    check = refusal(largest > MAX_ELEMENTS, f"{operator}: expected arrays of at most {MAX_ELEMENTS:,} elements")
+    """Adds the checks of `Signature.check` that symbolic sizes put off until the graph runs."""
+    function = lowered.function
+    sizes = Sizes(function, [p.ty.shape if tirx.is_buffer_var(p) else p for p in function.params])
+    arrays = [parameter for parameter in function.params[:-1] if tirx.is_buffer_var(parameter)]
+    extents = [*(sizes.elements(array.ty.shape) for array in arrays), *map(sizes, lowered.temporaries)]
+    is_too_large = functools.reduce(tirx.max, extents) > MAX_ELEMENTS
+    checks = [refusal(is_too_large, f"{operator}: expected arrays of at most {MAX_ELEMENTS:,} elements")]
+    for holds, message, _ in lowered.requirements:
+        checks.append(refusal(tirx.Not(sizes(holds)), f"{operator}: {message.replace('{}', '?')}"))
     # Relax expects a function's body to be one block.
-    root = s_tir.SBlock([], [], [], "call", tirx.SeqStmt([check, function.body]))
+    root = s_tir.SBlock([], [], [], "call", tirx.SeqStmt([*checks, function.body]))
     return function.with_body(s_tir.SBlockRealize([], True, root))
 
 

@@ -77,7 +77,10 @@ def agree(place: RelaxPlace, arrays: Sequence[GraphArray], but: int | None = Non
 def _checked(place: RelaxPlace, x: GraphArray, shape: Sizes) -> GraphArray:
     if all(_is(a - b, 0) for a, b in zip(x.shape, shape, strict=True)):
         return x
-    return place.array(place.builder.match_cast(x.value, relax.TensorType(shape, x.dtype)))
+    # A cast tells TVM to replace the new symbols by the old sizes, and it recurses forever if those contain them.
+    unsized = relax.TensorType(ndim=len(shape), dtype=x.dtype)
+    same = place.builder.emit(relax.call_pure_packed("vm.builtin.copy", x.value, ty_args=unsized))
+    return place.array(place.builder.match_cast(same, relax.TensorType(shape, x.dtype)))
 
 
 def _reshape(place: RelaxPlace, attrs: Attributes, x: GraphArray, shape: Sizes) -> relax.Expr:

@@ -36,7 +36,7 @@ _CONVERTERS: dict[str, Callable[..., relax.Expr | None]] = {
     **vision_nodes.CONVERTERS,
     "Resize": resize,
 }
-_SIZE_INPUTS = {**dynamic.SIZE_INPUTS, **reductions.SIZE_INPUTS, "Resize": range(2, 4)}
+_SIZE_INPUTS = {**dynamic.SIZE_INPUTS, **reductions.SIZE_INPUTS, **vision_nodes.SIZE_INPUTS, "Resize": range(2, 4)}
 """The inputs that a converter takes as lists of numbers and expressions. It takes the others as arrays."""
 _BROADCASTING = {
     *("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),

@@ -19,7 +19,7 @@ from tvm_vision.runtime.signature import Parameter
 from . import dynamic
 from .attributes import Attributes
 from .calls import constant_value
-from .folding import is_symbolic
+from .folding import is_symbolic, known, simplified
 from .indexing import in_range
 from .place import RelaxPlace
 from .suppression import all_class_nms
@@ -35,13 +35,16 @@ def _non_max_suppression(place: RelaxPlace, attrs: Attributes, *inputs: GraphArr
     return place.reshape(rows, [place.number(count), 3]).value
 
 
-def _top_k(place: RelaxPlace, attrs: Attributes, x: GraphArray, k: GraphArray) -> relax.Expr:
+def _top_k(place: RelaxPlace, attrs: Attributes, x: GraphArray, k: list[Any]) -> relax.Expr:
     """The result is sorted whatever `sorted` says, which ONNX allows."""
-    axis, count = attrs.get("axis", -1), constant_value(k.value)
-    if count is None or not isinstance(x.shape[axis], int):
+    axis, (count,) = attrs.get("axis", -1), k
+    is_valid = simplified(tirx.all(cast(count, "int64") >= 0, cast(count, "int64") <= x.shape[axis]))
+    if not (isinstance(is_valid, int) or place.is_cuda):
         fault = f"{attrs.described}: k is negative, or past the length of its axis"
-        checked = in_range(place, k, [x.shape[axis] + 1], fault, may_be_negative=False)
-        count = place.number(place.reshape(checked, [1]))
+        given = place.array(dynamic.tensor_of(place, known(k)))
+        count = place.number(in_range(place, given, [x.shape[axis] + 1], fault, may_be_negative=False))
+    elif isinstance(is_valid, int) and not is_valid:
+        raise ValueError(f"k: expected at most {x.shape[axis]}, the length of axis {axis % len(x.shape)}, got {count}")
     return relax.Tuple([result.value for result in sorting.topk(x, count, axis, largest=attrs.get("largest", 1))])
 
 
@@ -84,7 +87,7 @@ def _argument(place: RelaxPlace, parameter: Parameter, value: Any) -> Any:
         raise TypeError(f"{parameter.name}: expected {expected}, got {array.dtype}")
     if not is_scalar:
         return array
-    return _read_scalar(place, array) if (known := constant_value(array.value)) is None else known
+    return _read_scalar(place, array) if (number := constant_value(array.value)) is None else number
 
 
 def _read_scalar(place: RelaxPlace, scalar: GraphArray) -> Any:
@@ -103,3 +106,4 @@ CONVERTERS: dict[str, Callable[..., relax.Expr]] = {
     "RoiAlign": _roi_align,
     "TopK": _top_k,
 }
+SIZE_INPUTS = {"TopK": (1,)}

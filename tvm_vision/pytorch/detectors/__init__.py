@@ -1,3 +1,0 @@
-from tvm_vision.pytorch.acceleration import accelerate
-
-__all__ = ["accelerate"]
