@@ -1,5 +1,6 @@
 """`from_onnx`, against ONNX's node tests and onnxruntime."""
 
+import contextlib
 import importlib
 import io
 import warnings
@@ -15,9 +16,10 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 import tvm_vision as tv
 from tests.backends import HAS_GPU
-from tests.graphs import CPU, CUDA, RUNNABLE, runner
+from tests.graphs import CPU, CUDA, RUNNABLE, runner, tensor
 from tests.onnx_models import check, onnxruntime_gives, parse
 from tvm_vision.api.call import call
+from tvm_vision.relax.preparation import NodeError
 from tvm_vision.runtime.places import place_of
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import clustered_boxes, scores
@@ -31,20 +33,32 @@ def detections(rng, batch, classes, n):
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
-@pytest.mark.parametrize(("operator", "count"), [("nonmaxsuppression", 10), ("topk", 7)])
-def test_onnxs_node_tests(operator, count, target):
-    """They are joined into one model, to be compiled once."""
+@pytest.mark.parametrize(
+    ("operator", "count"),
+    [("nonmaxsuppression", 10), ("topk", 7), ("roialign", 2), ("resize", 27), ("gathernd", 3), ("slice", 8)],
+)
+def test_onnxs_node_cases_are_right_or_refused(operator, count, target):
+    """Those that import are joined into one model, to be compiled once. At least `count` have to."""
     importlib.import_module(f"onnx.backend.test.case.node.{operator}")
     cases = onnx.backend.test.case.node._NodeTestCases
-    cases = [case for case in cases if case.model.graph.node[0].op_type.lower() == operator]
-    assert len(cases) >= count
-    graphs = [onnx.compose.add_prefix_graph(case.model.graph, case.name) for case in cases]
-    nodes, inputs, outputs = ([x for g in graphs for x in getattr(g, part)] for part in ("node", "input", "output"))
-    model = helper.make_model(
-        helper.make_graph(nodes, "all", inputs, outputs), opset_imports=cases[0].model.opset_import
-    )
-    given, expected = ([np.asarray(a) for case in cases for a in case.data_sets[0][side]] for side in (0, 1))
-    assert_same(runner(tv.relax.from_onnx(model, target), target)(*given), tuple(expected))
+    cases = [case for case in cases if [node.op_type.lower() for node in case.model.graph.node] == [operator]]
+    graphs, given, expected = [], [], []
+    for case in cases:
+        inputs, outputs = (list(map(np.asarray, arrays)) for arrays in case.data_sets[0])
+        variables = 1 if operator in ("resize", "slice") else len(inputs)
+        graph = onnx.compose.add_prefix_graph(case.model.graph, case.name)
+        for value, array in list(zip(graph.input, inputs, strict=True))[variables:]:
+            graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+        with contextlib.suppress(NodeError):
+            tv.relax.from_onnx(helper.make_model(graph), target)
+            graphs.append(graph)
+            given += inputs[:variables]
+            expected += outputs
+    assert len(graphs) >= count
+    parts = ([x for g in graphs for x in getattr(g, part)] for part in ("node", "input", "output", "initializer"))
+    model = helper.make_model(helper.make_graph(next(parts), "all", *parts))
+    # ONNX gives RoiAlign's results to four digits.
+    assert_same(runner(tv.relax.from_onnx(model, target), target)(*given), tuple(expected), 2e-4)
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
@@ -140,6 +154,15 @@ def test_tvms_own_importer_is_left_as_it_was():
     before = onnx_frontend._get_convert_map(), onnx_frontend.from_onnx(model).script()
     assert "vision_topk" in tv.relax.from_onnx(model, CPU).script()
     assert (onnx_frontend._get_convert_map(), onnx_frontend.from_onnx(model).script()) == before
+
+
+def test_post_processing_may_be_added_to_an_imported_model():
+    network = tv.relax.from_onnx(parse("negate (float[3] x) => (float[3] y) { y = Neg(x) }"), CPU)
+    builder, x = tvm.relax.BlockBuilder(network), tensor("x", [3])
+    with builder.function("order", [x]):
+        builder.emit_func_output(tv.relax.argsort(builder, builder.emit(network.get_global_var("main")(x))))
+    order = tvm.relax.VirtualMachine(tvm.compile(builder.get(), CPU), tvm.cpu())["order"]
+    assert order(tvm.runtime.tensor(np.float32([1, 3, 2]))).numpy().tolist() == [1, 2, 0]
 
 
 def test_shapes_may_be_fixed_on_import():

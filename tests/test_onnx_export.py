@@ -1,6 +1,7 @@
 """`torch.onnx.export` of models that call us: standard nodes under onnxruntime, and our own under `from_onnx`."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -111,11 +112,21 @@ def test_every_other_operator_is_one_node_that_from_onnx_reads():
     assert len(tv.relax.from_onnx(model, CPU)["main"].ret_ty.fields) == len(model.graph.output)
 
 
+def test_nodes_of_version_1_are_still_read():
+    """The file is the model of the test above as release 0.2.0 exported it, with `nms` and its kin added."""
+    model = onnx.load(Path(__file__).parent / "data" / "onnx_domain_1.onnx")
+    results = tv.relax.from_onnx(model, CPU)["main"].ret_ty.fields
+    declared = [output.type.tensor_type for output in model.graph.output]
+    assert [(str(result.dtype), result.ndim) for result in results] == [
+        (onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name, len(kind.shape.dim)) for kind in declared
+    ]
+
+
 def test_our_nodes_follow_dynamic_sizes_and_computed_thresholds(rng):
     def function(image, boxes, values, threshold):
         height, width = image.shape[:2]
         return (
-            tv.letterbox(image, (32, height // 2), pad=threshold),
+            tv.letterbox(image, (32, height // 2), pad=threshold, mean=(0.4, 0.5, 0.6), std=0.2),
             tv.unletterbox(boxes[None, :, :4], (32, 32), (width, height)),
             *tv.soft_nms(boxes, values, box_format="cxcywhr", score_threshold=0.3),
         )

@@ -124,6 +124,7 @@ def test_traced_sizes_in_an_array_argument_stay_dynamic(rng, tracer):
         ("iou_threshold", lambda x: tv.nms(x[0], x[0, :, 0], x.max())),
         ("descending", lambda x: tv.argsort(x, descending=x.shape[1] > 2)),
         ("output_size", lambda x: tv.roi_align(x[None], x, x.shape[1:])),
+        ("win_size", lambda x: tv.hog(x[0].byte(), tv.HogParams(win_size=(x.shape[1] * 4, 16)))),
         ("scales", lambda x: tv.multiscale_roi_align([x[None]], x, 2, [1 / x.shape[1]])),
     ],
 )

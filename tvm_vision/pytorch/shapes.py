@@ -1,4 +1,4 @@
-"""While PyTorch traces, a public function runs on a place that only works out the shapes of its results."""
+"""While PyTorch traces, a public function runs on a place that only infers the shapes of its results."""
 
 from collections.abc import Sequence
 from typing import Any

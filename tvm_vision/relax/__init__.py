@@ -27,7 +27,7 @@ __all__ = ["UseVisionOps", "from_onnx", *OPERATORS]
 def from_onnx(
     model: "onnx.ModelProto | str | os.PathLike[str]", target: Target, shapes: dict[str, list[Any]] | None = None
 ) -> IRModule:
-    """An ONNX model as a module for `tvm.compile`, with our NonMaxSuppression and TopK.
+    """An ONNX model as a module for `tvm.compile`, with our kernels for NMS, top-k and RoIAlign.
 
     Args:
         model: A loaded model, or its file.
@@ -36,6 +36,9 @@ def from_onnx(
 
     Returns:
         A module whose `main` takes the graph's inputs in order.
+
+    Raises:
+        ValueError: For a node that cannot be imported with onnxruntime's result. The message names it.
     """
     from .importer import import_model  # The onnx package is an extra.
 

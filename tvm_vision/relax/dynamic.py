@@ -38,7 +38,7 @@ def tensor_of(place: RelaxPlace, sizes: np.ndarray) -> relax.Expr:
 
         return te.compute(sizes.shape, element, "sizes")
 
-    return place.builder.emit_te(sizes_tensor, int64s(sizes.flat))
+    return place.builder.emit_te(sizes_tensor, int64s(sizes.ravel().tolist()))
 
 
 def read(place: RelaxPlace, sizes: relax.Expr) -> np.ndarray:
@@ -55,8 +55,9 @@ def read(place: RelaxPlace, sizes: relax.Expr) -> np.ndarray:
 
 
 def reshaped(tensor: relax.Expr, shape: Sequence[Any]) -> relax.Expr:
-    """In a list of sizes, Relax would take 0 for the input's own size."""
-    return relax.op.reshape(tensor, relax.ShapeExpr(int64s(shape)))
+    """Relax's `reshape` would take a 0 for the input's own size."""
+    is_empty = any(isinstance(size, int) and size == 0 for size in shape)
+    return (relax.op.memory.view if is_empty else relax.op.reshape)(tensor, int64s(shape))
 
 
 def agree(place: RelaxPlace, arrays: Sequence[GraphArray], but: int | None = None) -> list[GraphArray]:
@@ -146,7 +147,8 @@ def _slice(
 ) -> relax.Expr:
     axes = constants(axes or range(len(ends)), "axes")
     steps = constants(steps or [1] * len(ends), "steps")
-    firsts, strides, shape = [0] * len(x.shape), [1] * len(x.shape), list(x.shape)
+    shape = list(x.shape)
+    firsts, strides = [0] * len(shape), [1] * len(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = shape[axis]
         back = int(step < 0)

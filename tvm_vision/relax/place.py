@@ -68,7 +68,8 @@ class RelaxPlace(GraphPlace):
         return self.numbers(array, 1)[0]
 
     def numbers(self, array: GraphArray, count: int) -> list[tirx.Var]:
-        symbols, kind = [self._symbol() for _ in range(count)], relax.ShapeType(ndim=count)
+        symbols = [self._symbol() for _ in range(count)]
+        kind = relax.ShapeType(ndim=count)
         shape = relax.call_pure_packed("vm.builtin.tensor_to_shape", array.value, ty_args=kind)
         self.builder.match_cast(shape, relax.ShapeType(symbols))
         return symbols

@@ -1,4 +1,4 @@
-"""ONNX's form of suppression in a Relax graph, for the importer and for the pass."""
+"""ONNX's form of NMS in a Relax graph, for the importer and for the pass."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tvm_vision.api.graph import GraphArray
 from .calls import constant_value
 from .place import RelaxPlace
 
-_MOST_FIXED_ROOM = 4096
+_MOST_FIXED_CAPACITY = 4096
 """Relax allocates for the upper bound of a size. With `min(limit, N)` that is the limit, which may be billions."""
 
 
@@ -21,7 +21,7 @@ def all_class_nms(place: RelaxPlace, inputs: list[Any], **options: bool) -> list
     thresholds = [place.single(value, checks.compute_type(dtype)) for value in inputs[3:]]
     if (known := constant_value(thresholds[0].value)) is not None:
         checks.real("iou_threshold", known, 0)
-    room = place.count(limit)
-    if isinstance(room, int) and room > _MOST_FIXED_ROOM:
-        room = boxes.shape[1]
-    return call(place, "all_class_nms", boxes, scores, limit, *thresholds, room, dtype=dtype, **options)
+    capacity = place.count(limit)
+    if isinstance(capacity, int) and capacity > _MOST_FIXED_CAPACITY:
+        capacity = boxes.shape[1]
+    return call(place, "all_class_nms", boxes, scores, limit, *thresholds, capacity, dtype=dtype, **options)
