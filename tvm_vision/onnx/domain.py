@@ -22,7 +22,7 @@ import onnx
 
 from tvm_vision.compiler.lower import defaults, interface
 from tvm_vision.compiler.variant import Variant
-from tvm_vision.options import CHOICES, ORDERED
+from tvm_vision.compiler.variant_words import checked_variant
 from tvm_vision.runtime.signature import MAX_ELEMENTS, Parameter
 
 DOMAIN = "tvm_vision"
@@ -74,7 +74,7 @@ def check_version(model: onnx.ModelProto) -> None:
 def read_node(node: onnx.NodeProto) -> Call:
     """Raises a `ValueError` for a node that is no call of this release. The caller adds the node's name."""
     attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-    variant = Variant(node.op_type, _read_options(node.op_type, attributes.pop("options", None)))
+    variant = checked_variant(node.op_type, _read_options(attributes.pop("options", None)))
     names = attributes.pop("input_names", None)
     if not (isinstance(names, list) and all(isinstance(name, bytes) for name in names)):
         raise ValueError("input_names: expected an attribute with a list of names")
@@ -89,29 +89,11 @@ def read_node(node: onnx.NodeProto) -> Call:
     return Call(variant, [inputs.get(p.name) or _read_scalar(p, attributes.get(p.name)) for p in signature.arguments])
 
 
-def _read_options(operator: str, text: Any) -> dict[str, Any]:
-    known = defaults(operator)
+def _read_options(text: Any) -> dict[str, Any]:
     try:
-        stored = json.loads(text).items()
+        return dict(json.loads(text).items())
     except (AttributeError, TypeError, ValueError):
         raise ValueError("options: expected an attribute with a JSON object") from None
-    options = {key: tuple(value) if isinstance(value, list) else value for key, value in stored}
-    for key, value in options.items():
-        if key not in known:
-            raise ValueError(f"{operator} has no option {key!r} in this release")
-        if not _is_valid_option(key, value, known[key]):
-            raise ValueError(f"{key}: this release has no such value as {value!r}")
-    return options
-
-
-def _is_valid_option(key: str, value: Any, default: Any) -> bool:
-    if key.endswith("dtype"):
-        return value is None or value in ORDERED
-    if key in CHOICES:
-        return value in (*CHOICES[key], default)
-    if isinstance(value, tuple):
-        return isinstance(default, tuple) and all(type(item) is int for item in value)
-    return isinstance(value, int | float) or value == default
 
 
 def _read_scalar(parameter: Parameter, value: Any) -> int | float:

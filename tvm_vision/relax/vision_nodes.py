@@ -56,7 +56,7 @@ def _roi_align(
         raise ValueError("only the mode avg is supported")
     fault = f"{attrs.described}: a batch index is out of range"
     images = in_range(place, images, [x.shape[0]], fault, may_be_negative=False)
-    columns = place.reshape(images, [images.shape[0], 1]), boxes
+    columns = [place.reshape(images, [images.shape[0], 1]), boxes]
     columns = dynamic.agree(place, [place.astype(array, compute_type(boxes.dtype)) for array in columns], but=-1)
     return rois.roi_align(
         x,
