@@ -181,7 +181,8 @@ def whole_frame(bench: Bench, yolov8: Path) -> Iterator[Row]:
     stock = Bound(onnxruntime.InferenceSession(yolov8, providers=providers), [pixels], [output])
     ours = Bound(tv.onnx.session(model, providers), [np.zeros_like(frame)], [np.zeros_like(a) for a in expected])
     for _ in range(3):  # The graph is captured on a black frame, so the results are those of a replay.
-        stock(), ours()
+        stock()
+        ours()
     ours.inputs[0].update_inplace(frame)
     name = "YOLOv8 alone, against a 1080p frame to detections" + ", in CUDA graphs" * (bench.provider == CUDA)
     yield bench.time(name, stock, ours, agreement(ours.results(), expected))

@@ -3,12 +3,12 @@
 import os
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
-Model = onnx.ModelProto | bytes | str | os.PathLike[str]
+Model: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 Types = Mapping[str, onnx.TypeProto]
 
 

@@ -106,7 +106,7 @@ def _roi_align(site: Site, opset: int) -> Replacement | None:
         return None
     grid = [np.int64(attributes[name]) for name in ("output_height", "output_width", "sampling_ratio")]
     is_aligned = np.int64(attributes["coordinate_transformation_mode"] == b"half_pixel")
-    arguments = [*inputs, np.float32(attributes["spatial_scale"]), *grid, is_aligned]
+    arguments = (*inputs, np.float32(attributes["spatial_scale"]), *grid, is_aligned)
     return Replacement((Variant("onnx_roi_align", {"dtype": dtype}),), arguments)
 
 

@@ -72,7 +72,8 @@ def _replace(site: Site, replacement: Replacement, domain: str, operator: str, u
 
     def constant(value: np.generic) -> str:
         name = next(unused_names)
-        site.graph.node.insert(0, helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value[...])))
+        tensor = numpy_helper.from_array(np.asarray(value))
+        site.graph.node.insert(0, helper.make_node("Constant", [], [name], value=tensor))
         return name
 
     inputs = [value if isinstance(value, str) else constant(value) for value in replacement.arguments]

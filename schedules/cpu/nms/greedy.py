@@ -92,11 +92,11 @@ class _Greedy:
     """The scratch memory and the loop that both kinds of suppression share."""
 
     def __init__(self, program: ir.Program, request: Suppress | SuppressClasses, lists: Expr, slots: Expr) -> None:
+        self._program = program
         self._request = request
         self.workers = Workers(lists)
         key_type = f"uint{bits_of(dtype_of(request.scores))}"
         self._arrays = SortedList.arrays(program, self.workers, request.boxes.shape[1], key_type)
-        self._keys = program.array("score_keys", (self.workers.count, request.boxes.shape[1]), key_type)
         self._boxes = BoxLists(program, request.overlap, self.workers.count, slots, dtype_of(request.boxes))
 
     def run(
@@ -111,7 +111,8 @@ class _Greedy:
         """Suppresses one list, and returns its number of survivors. `keep` may be called again for a position."""
         n = self._request.boxes.shape[1]
         limit = ir.let(self._request.limit)
-        passing, worst_key = self._store_keys(worker, score_at)
+        keys = self._program.array("score_keys", (self.workers.count, n), self._arrays[0].dtype)
+        passing, worst_key = self._store_keys(keys, worker, score_at)
         candidates = passing if top_k is None else ir.let(tirx.min(passing, top_k))
         taken, count = ir.variable(0), ir.variable(0)
         with ir.repeat(count.value < limit, taken.value < candidates):
@@ -119,21 +120,34 @@ class _Greedy:
             taken.value = select(earlier > candidates // (2 * _GROWTH), candidates, earlier * _GROWTH)
             items = SortedList(self._arrays, worker)
             leading = ir.let(select(taken.value < passing, taken.value, n))
-            items.prefilter(lambda i: self._keys[worker, i], n, leading, worst_key)
+            items.prefilter(lambda i: keys[worker, i], n, leading, worst_key)
             items.sort(taken.value)
             count.value = self._keep_greedily(worker, b, items, taken.value, new_kept(items), keep)
         return ir.let(count.value)
 
-    def _store_keys(self, worker: Expr, score_at: Callable[[Expr], Expr]) -> tuple[Expr, Expr]:
-        """Returns the number of scores that pass, and the greatest key that does. LLVM vectorizes the loop."""
+    def run_in_one_pass(self, worker: Expr, b: Expr, score_at: Callable[[Expr], Expr], keep: Keep) -> Expr:
+        """As `run`, but reads each score once, without vectors. That is faster if they are strided or computed."""
+        items = SortedList(self._arrays, worker)
+        for i in ir.loop(self._request.boxes.shape[1]):
+            score = ir.let(score_at(i))
+            with ir.when(passes(score, self._request.threshold)):
+                items.append(score_key(score), i)
+        items.sort()
+        return self._keep_greedily(worker, b, items, items.count, _Kept(), keep)
+
+    def _store_keys(self, keys: ir.Array, worker: Expr, score_at: Callable[[Expr], Expr]) -> tuple[Expr, Expr]:
+        """Returns the number of scores that pass, and the greatest key that does.
+
+        LLVM vectorizes both loops. Most classes have no candidate, and writing their keys would evict the scores.
+        """
         threshold = None if self._request.threshold is None else ir.let(self._request.threshold)
         passing = ir.variable(0)
         for i in ir.loop(self._request.boxes.shape[1]):
-            score = ir.let(score_at(i))
-            self._keys[worker, i] = score_key(score)
-            passing.value += cast(passes(score, threshold), "int32")
-        first_failing = last_key(self._keys.dtype) if threshold is None else score_key(threshold)
-        return ir.let(passing.value), ir.let(first_failing - cast(1, self._keys.dtype))
+            passing.value += cast(passes(ir.let(score_at(i)), threshold), "int32")
+        for i in ir.loop(select(passing.value > 0, self._request.boxes.shape[1], 0)):
+            keys[worker, i] = score_key(ir.let(score_at(i)))
+        first_failing = last_key(keys.dtype) if threshold is None else score_key(threshold)
+        return ir.let(passing.value), ir.let(first_failing - cast(1, keys.dtype))
 
     def _keep_greedily(self, worker: Expr, b: Expr, items: SortedList, count: Expr, kept: _Kept, keep: Keep) -> Expr:
         """Among the first `count` items."""
@@ -204,5 +218,6 @@ def suppress_classes(request: SuppressClasses, schedule: CpuSchedule) -> Survivo
             def keep(position: Expr, key: Expr, index: Expr) -> None:
                 keys[b, c, position], indices[b, c, position] = key, index
 
-            counts[b, c] = greedy.run(worker, b, lambda i: request.scores[b, i, c], keep)
+            run = greedy.run_in_one_pass if request.classes_last or request.score_bound is not None else greedy.run
+            counts[b, c] = run(worker, b, lambda i: request.scores[b, i, c], keep)
     return Survivors(keys.tensor, indices.tensor, counts.tensor)
