@@ -1,7 +1,7 @@
 """A folder of compiled operators, with the public functions' interface on Relay expressions."""
 
-import json
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,13 @@ from tvm import relay
 from tvm_vision.api import OPERATORS
 from tvm_vision.api.graph import GraphArray, GraphPlace
 from tvm_vision.compiler.variant import Variant
+from tvm_vision.runtime.elf import THIS_HOST
 from tvm_vision.runtime.manifest import Manifest
 from tvm_vision.runtime.signature import Signature
 
-from .bridge import Bridge, static_shape
+from .bridge import Bridge
 from .functions import register
-
-_DEFAULT_OPTIONS = {"multi_label": True, "class_dtype": None, "has_num_classes": False, "channels_last": False}
-"""The values of options that a call, or an entry of release 0.1.0, does not mention."""
+from .shapes import TensorType
 
 
 class Library:
@@ -31,7 +30,9 @@ class Library:
     def __init__(self, folder: Path) -> None:
         manifest = Manifest.read(folder)
         register(folder, manifest)
-        self.folder, self.targets = folder, manifest.targets
+        self.folder = folder
+        self.host = manifest.host
+        self.targets = manifest.targets
         self.target = self.targets[0]
         self._bridges = {name: Bridge(manifest, name) for name in manifest.builds}
         self.operators = sorted({entry.operator for entry in manifest.entries.values()})
@@ -46,18 +47,15 @@ class Library:
 
     def find(self, variant: Variant, argument_count: int) -> Bridge:
         """The entry for a variant. An option that the call leaves out may add arguments, hence their count."""
-        options = json.loads(json.dumps(variant.options))
-        wanted = _DEFAULT_OPTIONS | options
         for bridge in self._bridges.values():
-            entry, own = bridge.entry, _DEFAULT_OPTIONS | bridge.entry.options
-            is_same = entry.operator == variant.operator and own | wanted == own
-            if is_same and len(entry.signature.arguments) == argument_count:
+            is_variant = bridge.entry.serves(variant.operator, variant.options)
+            if is_variant and len(bridge.entry.signature.arguments) == argument_count:
                 return bridge
-        settings = ",".join(f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in options.items())
-        word = f"{variant.operator}_{len(self._bridges)}={variant.operator}:{settings.replace(' ', '')}"
-        targets = " ".join(f"--target {target}" for target in self.targets)
-        command = f"tvm-vision compile '{word}' {targets} -o '{self.folder}'"
-        raise ValueError(f"{self.folder} lacks this form of {variant.operator}: add it with {command}")
+        command = ["tvm-vision", "compile", f"{variant.unique_name()}={variant.word()}"]
+        command += [word for target in self.targets for word in ("--target", target)]
+        command += [] if self.host == THIS_HOST else ["--host", self.host]
+        command += ["-o", str(self.folder)]
+        raise ValueError(f"{self.folder} lacks this variant of {variant.operator}: add it with {shlex.join(command)}")
 
 
 def load(folder: str | os.PathLike[str]) -> Library:
@@ -66,6 +64,8 @@ def load(folder: str | os.PathLike[str]) -> Library:
 
 
 class RelayPlace(GraphPlace):
+    """In the shape of one of its arrays, None is a dynamic size."""
+
     noun = "a Relay tensor"
 
     def __init__(self, library: Library) -> None:
@@ -73,25 +73,42 @@ class RelayPlace(GraphPlace):
         self._library = library
 
     def wrap(self, value: Any) -> Any:
+        """The public functions compute with sizes, so they need static ones."""
         if not isinstance(value, relay.Expr):
             return value
-        kind = relay.transform.InferTypeLocal(value)
-        return GraphArray(self, value, static_shape("an argument", kind), kind.dtype)
+        inferred = relay.transform.InferTypeLocal(value)
+        if relay.ty.is_dynamic(inferred):
+            raise ValueError(f"an argument: expected a static shape, got {inferred}")
+        return GraphArray(self, value, *TensorType.of(inferred))
 
     def signature(self, variant: Variant, argument_count: int) -> Signature:
         return self._library.find(variant, argument_count).entry.signature
 
     def emit(self, variant: Variant, arguments: Sequence[Any]) -> list[GraphArray]:
-        values = [argument.value if isinstance(argument, GraphArray) else argument for argument in arguments]
-        return list(map(self.wrap, self._library.find(variant, len(values))(*values)))
+        bridge = self._library.find(variant, len(arguments))
+        *types, _ = bridge.output_types(arguments)
+        results = bridge(*(argument.value if isinstance(argument, GraphArray) else argument for argument in arguments))
+        return [GraphArray(self, result, *own) for result, own in zip(results, types, strict=True)]
 
     def from_numpy(self, values: np.ndarray) -> GraphArray:
-        return self.wrap(relay.const(values, values.dtype.name))
+        return GraphArray(self, relay.const(values, values.dtype.name), values.shape, values.dtype.name)
 
     def reshape(self, array: GraphArray, shape: Sequence[Any]) -> GraphArray:
-        is_same = tuple(shape) == array.shape
-        return array if is_same else self.wrap(relay.reshape(array.value, tuple(shape), allowzero=True))
+        if tuple(shape) == array.shape:
+            return array
+        sizes = [-1 if size is None else size for size in shape]
+        if sizes.count(-1) > 1:
+            raise ValueError(f"expected at most one dynamic size, got the shape {list(array.shape)}")
+        return GraphArray(self, relay.reshape(array.value, sizes, allowzero=True), tuple(shape), array.dtype)
+
+    def transpose(self, array: GraphArray, axes: Sequence[int]) -> GraphArray:
+        if list(axes) == sorted(axes):
+            return array
+        return GraphArray(self, relay.transpose(array.value, axes), tuple(array.shape[i] for i in axes), array.dtype)
+
+    def cast(self, array: GraphArray, dtype: str) -> GraphArray:
+        return array if array.dtype == dtype else GraphArray(self, relay.cast(array.value, dtype), array.shape, dtype)
 
     def trim(self, array: GraphArray, count: GraphArray) -> GraphArray:
-        """The graph executor has no sizes that depend on data, so every row stays. Those past the count hold -1."""
+        """The graph executor has no data-dependent sizes, so every row stays. Those past the count hold -1."""
         return self.reshape(array, array.shape[1:])

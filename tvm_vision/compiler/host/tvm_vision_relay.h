@@ -13,7 +13,7 @@
 
 namespace tvm_vision {
 namespace detail {
-constexpr int kMostValues = 128;
+constexpr int kMaxArguments = 128;
 
 inline int fail(const char* subject, const char* problem) {
   char message[2 * PATH_MAX];
@@ -37,12 +37,12 @@ inline int current_stream(void** stream) {
   return 0;
 }
 
-// What a graph calls, with an entry's arguments, its results, and the scratch array that Relay has planned.
+// The packed function that a graph calls, with an entry's arguments, its results, and Relay's scratch array.
 inline int call(TVMValue* given, int* types, int count, TVMRetValueHandle, void* closure) {
   const tvm_vision_entry& entry = *static_cast<const tvm_vision_entry*>(closure);
   const int last = entry.argument_count + entry.result_count;
-  if (count != last + 1 || count > kMostValues) return fail(entry.name, "the number of arguments is wrong");
-  tvm_vision_value values[kMostValues];
+  if (count != last + 1 || count > kMaxArguments) return fail(entry.name, "the number of arguments is wrong");
+  tvm_vision_value values[kMaxArguments];
   for (int i = 0; i < count; ++i) {
     const int rank = i < last ? entry.parameters[i].rank : 1;
     const bool is_tensor = types[i] == kTVMDLTensorHandle || types[i] == kTVMNDArrayHandle;
