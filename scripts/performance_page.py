@@ -53,7 +53,8 @@ def main() -> None:
 def _put_gpu(results: dict[str, Any]) -> None:
     first = [row for row in results["rows"] if row["name"] in _FIRST or (row.get("ratio") or 1) < 1]
     _put(PAGE, "gpu", table(results | {"rows": first}))
-    _put(DOCS / "workloads.md", "gpu", gpu_tables([row for row in results["rows"] if row not in first]))
+    others = [row for row in results["rows"] if row not in first]
+    _put(DOCS / "workloads.md", "gpu", gpu_tables(others, without=("Its us", "CUDA graph")))
     (DOCS / "performance.svg").write_text(chart(results | {"rows": first}))
 
 

@@ -21,7 +21,7 @@ LAYERS = [
     {"schedules"},
     {"compiler"},
     {"api"},
-    {"onnx"},
+    {"families", "onnx"},
     {"pytorch", "relax", "relay"},
     {"detect", "tuning"},
     {"public"},

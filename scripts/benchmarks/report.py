@@ -1,7 +1,8 @@
 """The benchmark's figures as a Markdown table, and as a chart."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any
 from xml.sax.saxutils import escape
 
@@ -26,9 +27,13 @@ def table(results: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, [machine, _markdown(_FRAMES, list(map(_cells, results["frames"]))), sized]))
 
 
-def gpu_tables(rows: list[Row]) -> str:
+def gpu_tables(rows: list[Row], without: Collection[str] = ()) -> str:
+    """The table of fixed sizes, `without` some of its columns, and the table of growth."""
     alone, pairs = _split(rows)
-    parts = [_markdown(_ONE_SIZE + _GPU_COLUMNS, list(map(_cells, alone)))]
+    columns = _ONE_SIZE + _GPU_COLUMNS
+    shown = [column not in without for column in columns]
+    lines = [list(compress(_cells(row), shown)) for row in alone]
+    parts = [_markdown(list(compress(columns, shown)), lines)]
     if pairs:
         growth = _markdown(_GROWTH, list(map(_growth, pairs)))
         parts += ["At sizes that nothing was tuned on, and at ten times each:", growth]
