@@ -27,13 +27,13 @@ FORMAT_1 = (
     '{"format": 1, "operator": "nms", "size": "small", "workload": "nms 1000", "config": {}, "us": 30.5, '
     '"device": "a card", "tvm": "0.27.0.post1"}\n'
     '{"format": 1, "operator": "nms", "size": "small", "workload": "nms 1000", '
-    '"config": {"NmsConfig": {"threads_per_box": 4}}, "us": null, "error": "TimeoutError", '
+    '"config": {"SuppressConfig": {"parts": 4}}, "us": null, "error": "TimeoutError", '
     '"device": "a card", "tvm": "0"}\n'
 )
 
 
-def record(parts, us, workload="a", **fields):
-    config = {"NmsConfig": {"threads_per_box": parts}} if parts else {}
+def record(threads_per_box, us, workload="a", **fields):
+    config = {"NmsConfig": {"threads_per_box": threads_per_box}} if threads_per_box else {}
     usual = {"operator": "nms", "size": "small", "device": "a card", "tvm": "0"}
     return Record(**usual | fields, workload=workload, config=config, us=us)
 
@@ -99,8 +99,8 @@ def test_a_damaged_log_is_refused_or_harmless(log, rng):
     ],
     ids=["the best mean", "not one that failed", "not one half measured", "not noise", "one device"],
 )
-def test_which_record_wins(others, parts):
-    assert choice.best([record(None, 10), record(None, 10, "b"), *others]) == record(parts, 1).config
+def test_which_record_wins(others, threads_per_box):
+    assert choice.best([record(None, 10), record(None, 10, "b"), *others]) == record(threads_per_box, 1).config
 
 
 @pytest.mark.parametrize(("us", "wins"), [(7.9, False), (7.7, True)])
@@ -112,8 +112,8 @@ def test_a_further_change_has_to_earn_its_place(us, wins):
 def test_the_users_logs_come_first_where_they_have_something(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "SHIPPED_LOGS", tmp_path / "shipped")
     monkeypatch.setenv("TVM_VISION_TUNING_LOGS", str(tmp_path / "own"))
-    for folder, parts, size in [("shipped", 1, "small"), ("shipped", 1, "medium"), ("own", 4, "small")]:
-        for entry in (record(None, 9, size=size), record(parts, 5, size=size)):
+    for folder, threads_per_box, size in [("shipped", 1, "small"), ("shipped", 1, "medium"), ("own", 4, "small")]:
+        for entry in (record(None, 9, size=size), record(threads_per_box, 5, size=size)):
             records.append(tmp_path / folder / "cuda-sm_90.jsonl", entry)
     chosen = [choice.tuned(Variant("nms"), "cuda:sm_90", size).settings for size in records.SIZE_CLASSES]
     assert chosen == [record(4, 1).config, record(1, 1).config, {}]
@@ -122,19 +122,19 @@ def test_the_users_logs_come_first_where_they_have_something(monkeypatch, tmp_pa
 
 @pytest.fixture
 def write(monkeypatch, tmp_path):
-    """`write(folder, parts, elements)` logs a workload at which `parts` beats the default."""
+    """`write(folder, threads_per_box, elements)` logs a workload at which `threads_per_box` beats the default."""
     monkeypatch.setattr(choice, "SHIPPED_LOGS", tmp_path / "shipped")
     monkeypatch.setenv("TVM_VISION_TUNING_LOGS", str(tmp_path / "own"))
 
-    def add(folder, parts, elements, **fields):
+    def add(folder, threads_per_box, elements, **fields):
         fields |= {"size": records.size_class(elements), "elements": elements}
-        for entry in (record(None, 9, repr(fields), **fields), record(parts, 5, repr(fields), **fields)):
+        for entry in (record(None, 9, repr(fields), **fields), record(threads_per_box, 5, repr(fields), **fields)):
             records.append(tmp_path / folder / "cuda-sm_90.jsonl", entry)
 
     return add
 
 
-def parts_for(size, operator="nms", **options):
+def threads_for(size, operator="nms", **options):
     return (
         choice.tuned(Variant(operator, options), "cuda:sm_90", size)
         .settings.get("NmsConfig", {})
@@ -149,29 +149,29 @@ def test_a_users_record_stands_for_sizes_near_its_own(write, operator):
     write("own", 4, 10_000)
     write("own", 4, 4_000_000)
     expected = {0: 1, 100: None, 2_500: 1, 5_000: 4, 20_000: 4, 40_000: 1, 200_000: 4, 8_000_000: 4, 10**8: None}
-    assert {size: parts_for(size, operator) for size in expected} == expected
+    assert {size: threads_for(size, operator) for size in expected} == expected
 
 
 def test_a_users_record_does_not_hide_a_siblings_far_away(write):
     write("shipped", 1, 50_000)
     write("own", 4, 100, operator="batched_nms")
-    assert [parts_for(size, "batched_nms") for size in (100, 50_000)] == [4, 1]
+    assert [threads_for(size, "batched_nms") for size in (100, 50_000)] == [4, 1]
 
 
 def test_of_equal_sizes_the_same_options_win_and_then_the_newest(write):
     write("own", 4, 1000, options={"box_dtype": "float16"})
     write("own", 1, 1000, options={"box_dtype": "float32"})
-    assert [parts_for(1000, box_dtype=dtype) for dtype in ("float16", "float32", "float64")] == [4, 1, 1]
+    assert [threads_for(1000, box_dtype=dtype) for dtype in ("float16", "float32", "float64")] == [4, 1, 1]
 
 
 @pytest.mark.parametrize(
     ("operator", "sibling"),
-    [("sort", "argsort"), ("batched_nms", "nms"), ("yolox_detect", "yolo_detect"), ("hog", "hog_scores")],
+    [("sort", "argsort"), ("batched_nms", "nms"), ("yolox_detect", "yolov8_pose"), ("hog", "hog_scores")],
 )
 def test_siblings_share_shipped_records(operator, sibling):
     found, expected = (choice.choose(Variant(name), "cuda:sm_90", "medium") for name in (operator, sibling))
-    assert found == expected or f": {operator} " in found.source
-    assert found.source != "the defaults"
+    assert found.source == expected.source != "the defaults"
+    assert found.settings == {kind: fields for kind, fields in expected.settings.items() if kind != "HogScoresConfig"}
 
 
 @pytest.mark.parametrize("library", [np.asarray, torch.as_tensor, tvm.runtime.tensor], ids=["numpy", "torch", "tvm"])
