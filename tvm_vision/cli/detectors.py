@@ -102,11 +102,11 @@ def _open_model(args: argparse.Namespace) -> tuple[tv.OnnxDetector, str]:
     open_on = functools.partial(tv.OnnxDetector, args.model, channel_order="rgb", input_wh=args.input_size, **options)
     is_gpu, device = choose_device(args.target)
     try:
-        return open_on("cuda" if is_gpu else "cpu"), device
+        return open_on(target="cuda" if is_gpu else "cpu"), device
     except ProviderError as error:
         if args.target or not is_gpu:
             raise
-        model = open_on("cpu")
+        model = open_on(target="cpu")
         print(printable(f"tvm-vision: using the CPU, because {error}"), file=sys.stderr)
         return model, "the CPU"
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import queue
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from tvm_vision.runtime import driver
@@ -47,6 +47,14 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
 
 def synchronize(stream: int) -> None:
     driver.call("cuStreamSynchronize", c_void_p(stream))
+
+
+def abandon_capture(stream: int) -> None:
+    """Ends this thread's capture of a CUDA graph, if there is one. Until then, most of CUDA would be refused."""
+    graph = c_void_p()
+    with suppress(driver.DriverError):
+        driver.call("cuStreamEndCapture", c_void_p(stream), byref(graph))
+        driver.call("cuGraphDestroy", graph)
 
 
 class _Side(ctypes.Structure):

@@ -121,8 +121,12 @@ class CudaNetwork(OnnxNetwork):
         return to_host(self._outputs)
 
     def _run(self) -> None:
-        with _explained():
-            self.session.run_with_iobinding(self._binding, self._run_options)
+        try:
+            with _explained():
+                self.session.run_with_iobinding(self._binding, self._run_options)
+        except _OnnxruntimeError:
+            cuda.abandon_capture(self._stream.handle)
+            raise
 
     def _run_in_worker(self) -> None:
         with cuda.on_device(self._stream.gpu):
