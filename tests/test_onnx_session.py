@@ -237,6 +237,16 @@ def test_a_node_of_our_domain(rng, providers):
         assert_same(indices[0, :count], tv.reference.nms(boxes, values, 0.5, max_output=min(n, limit)))
 
 
+def test_the_nodes_that_follow_know_the_shapes_of_our_results():
+    """Also in a model that does not declare them, such as one that `onnx.compose` has joined."""
+    model = parse("ours (float[90, 4] boxes, float[M] scores) => (int64[2] shape) { shape = Shape(indices) }")
+    call = domain.Call(Variant("nms"), ["boxes", "scores", 0.5, 0.0, 20])
+    model.graph.node.insert(0, domain.make_node(call, ["indices", "count"]))
+    rewrite.rewrite(model, [], is_gpu_only=False)
+    declared = {value.name: helper.printable_type(value.type) for value in model.graph.value_info}
+    assert declared == {"indices": "INT64, 1x20", "count": "INT32, 1"}
+
+
 def test_a_bad_call_is_an_onnxruntime_error_with_our_message(rng, providers):
     standard, ours = (tv.onnx.session(model, providers) for model in (parse(ANY_NMS % 0), our_nms_model()))
     boxes, values = detections(rng, 1, 2, 9)

@@ -10,8 +10,9 @@ import numpy as np
 import onnx
 
 from tvm_vision.compiler.variant import Variant
+from tvm_vision.runtime.signature import Signature, evaluate
 
-from .graphs import Site
+from .graphs import Site, Types
 
 OUR_DOMAIN = "tvm_vision"
 """`domain.DOMAIN`. That module imports TVM, which a model without our nodes does not need once it is cached."""
@@ -26,6 +27,8 @@ class Replacement(NamedTuple):
     """One variant, or two if the host needs a count from the first to allocate the results of the second."""
     arguments: Sequence[str | np.generic]
     """Those of the first pass: the name of a value in the graph, or a constant scalar."""
+    result_types: Sequence[onnx.TypeProto] = ()
+    """Where ONNX's shape inference has not given them."""
 
 
 def is_ours(node: onnx.NodeProto) -> bool:
@@ -44,22 +47,50 @@ def needs_types(node: onnx.NodeProto) -> bool:
 def replacement_for(site: Site, opset: int) -> Replacement | None:
     """For a candidate. `opset` is the model's version of the standard domain."""
     if is_ours(site.node):
-        return _our_node(site.node)
+        return _our_node(site)
     return _standard(is_gpu_only=True)[site.node.op_type](site, opset)
 
 
-def _our_node(node: onnx.NodeProto) -> Replacement:
+def _our_node(site: Site) -> Replacement:
     from tvm_vision.compiler.lower import interface
 
     from . import domain
 
+    node = site.node
     try:
         variant, arguments = domain.read_node(node)
     except ValueError as error:
         raise ValueError(f"the {node.op_type} node {node.name or ', '.join(node.output)!r}: {error}") from None
-    pairs = zip(arguments, interface(variant).arguments, strict=True)
+    signature = interface(variant)
+    pairs = zip(arguments, signature.arguments, strict=True)
     scalars = [a if isinstance(a, str) else np.dtype(domain.scalar_input_type(p)).type(a) for a, p in pairs]
-    return Replacement((variant,), scalars)
+    return Replacement((variant,), scalars, _result_types(signature, arguments, site.types))
+
+
+def _result_types(signature: Signature, arguments: Sequence[Any], types: Types) -> list[onnx.TypeProto]:
+    """With every size that follows from the constant scalars and from the declared shapes of the inputs."""
+    known = {}
+    for symbol, (number, axis) in signature.symbols().items():
+        argument = arguments[number]
+        if not isinstance(argument, str):
+            known[symbol] = argument
+        elif axis is not None and argument in types:
+            dims = types[argument].tensor_type.shape.dim
+            if axis < len(dims) and dims[axis].dim_value > 0:
+                known[symbol] = dims[axis].dim_value
+
+    def size(formula: str) -> int | None:
+        try:
+            return evaluate(formula, known)
+        except NameError:
+            return None
+
+    return [_tensor_type(result.dtype, [*map(size, result.shape or ())]) for result in signature.results]
+
+
+def _tensor_type(dtype: str, shape: Sequence[int | None]) -> onnx.TypeProto:
+    name = {"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper())
+    return onnx.helper.make_tensor_type_proto(getattr(onnx.TensorProto, name), shape)
 
 
 def _non_max_suppression(site: Site, opset: int) -> Replacement | None:
@@ -70,7 +101,7 @@ def _non_max_suppression(site: Site, opset: int) -> Replacement | None:
     boxes, scores, limit, iou_threshold, score_threshold = inputs
     thresholds = iou_threshold or np.float32(0), score_threshold or np.float32(0), np.int64(bool(score_threshold))
     arguments = [boxes, scores, limit or np.int64(0), *thresholds, np.int64(attributes["center_point_box"])]
-    return Replacement((Variant("onnx_nms"), Variant("onnx_nms_rows")), arguments)
+    return Replacement((Variant("onnx_nms"), Variant("onnx_nms_rows")), arguments, [_tensor_type("int64", [None, 3])])
 
 
 def _top_k(site: Site, opset: int) -> Replacement | None:

@@ -33,7 +33,7 @@ def rewrite(model: onnx.ModelProto, targets: Sequence[Target], is_gpu_only: bool
     library = Library(DOMAIN_PREFIX + digest, {name: passes for passes, name in names.items()})
     unused_names = _unused_names(model)
     for site, replacement in found:
-        _declare_outputs(site)
+        _declare_outputs(site, replacement)
         _replace(site, replacement, library.domain, names[replacement.passes], unused_names)
     model.opset_import.append(helper.make_opsetid(library.domain, 1))
     return library
@@ -56,15 +56,13 @@ def _find_replacements(model: onnx.ModelProto, is_gpu_only: bool) -> list[tuple[
     return [(site, replacement) for site in own_sites if (replacement := replacement_for(site, opset))]
 
 
-def _declare_outputs(site: Site) -> None:
+def _declare_outputs(site: Site, replacement: Replacement) -> None:
     """onnxruntime infers no shapes for custom operators, and its optimizers need them for the nodes that follow."""
     node, graph, types = site
     declared = {value.name for value in (*graph.value_info, *graph.output)}
-    for name in set(node.output) - declared:
-        if node.op_type == "NonMaxSuppression":
-            graph.value_info.append(helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [None, 3]))
-        elif name in types:
-            graph.value_info.append(helper.make_value_info(name, types[name]))
+    for name, own in itertools.zip_longest(node.output, replacement.result_types):
+        if name and name not in declared and (known := own or types.get(name)):
+            graph.value_info.append(helper.make_value_info(name, known))
 
 
 def _replace(site: Site, replacement: Replacement, domain: str, operator: str, unused_names: Iterator[str]) -> None:
