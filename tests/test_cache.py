@@ -16,6 +16,7 @@ from tvm_vision.compiler.targets import Cpu
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.runtime import ManifestError, load
 from tvm_vision.runtime.manifest import checksum
+from tvm_vision.writing import replacing
 
 CALL = """
 import sys; sys.modules["torch"] = None  # Building imports it otherwise, which takes seconds.
@@ -91,6 +92,7 @@ def test_abandoned_builds_are_removed_and_running_ones_are_not(monkeypatch, tmp_
     killed, running = (cache.entry_folder(Variant(name), Cpu()) for name in ("grey", "nms"))
     for entry in (killed, running):
         entry.with_suffix(".7.partial").mkdir()
-    with cache._locked(running):
+    with cache._locked(running), replacing(cache.cache_folder() / "another file") as partial:
+        partial.touch()
         cache.remove_abandoned_builds()
     assert list(tmp_path.rglob("*.partial")) == [running.with_suffix(".7.partial")]

@@ -59,7 +59,7 @@ def load_or_build(variant: Variant, target: Target, before_building: Callable[[]
 def remove_abandoned_builds() -> None:
     """Deletes what builds that were killed have left."""
     with contextlib.suppress(OSError):
-        for partial in cache_folder().glob("*.partial"):
+        for partial in cache_folder().glob("[!.]*.partial"):  # Hidden ones are files that `writing` is at work on.
             entry = partial.with_name(partial.name.partition(".")[0])
             with contextlib.suppress(BlockingIOError), _locked(entry, fcntl.LOCK_NB):
                 shutil.rmtree(partial, ignore_errors=True)
