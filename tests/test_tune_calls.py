@@ -14,6 +14,7 @@ from tvm_vision.api.call import choose_again
 from tvm_vision.cli import main
 from tvm_vision.compiler import export, logs
 from tvm_vision.compiler.cache import entry_folder
+from tvm_vision.compiler.settings import tuned
 from tvm_vision.relax import calls
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import SAMPLES, clustered_boxes, scores
@@ -50,8 +51,8 @@ def test_calls_graphs_and_compile_take_the_result(monkeypatch, rng, tmp_path):
         assert main(["compile", "integral_image", "--target", "cpu", "-o", str(tmp_path / "out"), *flags]) == 1
         return lowered[-1].settings
 
-    def note_and_stop(stem, variant, *rest):
-        lowered.append(variant)
+    def note_and_stop(*arguments):
+        lowered.append(tuned(*arguments))
         raise ValueError("far enough")
 
     monkeypatch.setattr(search, "_proposals", lambda *_: [[WINNER]])
@@ -68,7 +69,7 @@ def test_calls_graphs_and_compile_take_the_result(monkeypatch, rng, tmp_path):
 
     lowered, lower = [], calls._lowered
     monkeypatch.setattr(calls, "_lowered", lambda variant, kind: lowered.append(variant) or lower(variant, kind))
-    monkeypatch.setattr(export, "build_entry", note_and_stop)
+    monkeypatch.setattr(export, "tuned", note_and_stop)
     symbolic = tvm.tirx.Var("n", "int64")
     assert [in_a_graph(rows, 400) for rows in (300, 900, symbolic)] == [WINNER, {}, WINNER]
     assert [compiled(), compiled("--size", "120000"), compiled("--size", "large")] == [WINNER, WINNER, {}]
