@@ -4,6 +4,7 @@ A child would inherit their locks with no thread to release them, and an exit wo
 """
 
 import atexit
+import gc
 import importlib
 import os
 import threading
@@ -28,6 +29,17 @@ def uninterrupted() -> Iterator[None]:
         with _idle:
             _busy_threads.remove(threading.get_ident())
             _idle.notify_all()
+
+
+@contextmanager
+def garbage_collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _others_are_idle() -> bool:

@@ -3,14 +3,13 @@
 import contextlib
 import fcntl
 import functools
-import gc
 import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tvm_vision.lifetime import uninterrupted
+from tvm_vision.lifetime import garbage_collector_paused, uninterrupted
 from tvm_vision.runtime import ManifestError, Operator, load
 
 from .sources import sources_digest
@@ -44,7 +43,8 @@ def load_or_build(variant: Variant, target: Target, before_building: Callable[[]
     entry = entry_folder(variant, target)
     with contextlib.suppress(ManifestError):
         return load(entry)[variant.operator]
-    with _collector_paused():
+    # Importing TVM and building make many objects, and each collection would go through all of PyTorch's too.
+    with garbage_collector_paused():
         before_building()
         try:
             with _locked(entry):
@@ -71,18 +71,6 @@ def _locked(entry: Path, flags: int = 0) -> Iterator[None]:
     with entry.with_suffix(".lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | flags)
         yield
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Importing TVM and building make many objects, and each collection would go through all of PyTorch's too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _build_entry(variant: Variant, target: Target, entry: Path) -> None:
