@@ -6,13 +6,13 @@ a stream's workspace along with any one graph of that stream, while the others s
 """
 
 import contextlib
-import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from tvm_vision.lifetime import garbage_collector_paused
 from tvm_vision.runtime import driver
 
 Tensors = dict[str, torch.Tensor]
@@ -66,7 +66,8 @@ class Graph:
         self._graph.reset()
 
     def _capture(self, stream: torch.cuda.Stream, pool: Any) -> Tensors:
-        with _LAUNCHING, _gc_paused(), _forked_to(stream):
+        # The garbage collector might destroy an old graph, which a capturing thread may not do.
+        with _LAUNCHING, garbage_collector_paused(), _forked_to(stream):
             self._begin(pool)
             try:
                 results = self._function(*self._inputs)
@@ -108,15 +109,3 @@ def _forked_to(stream: torch.cuda.Stream) -> Iterator[None]:
             yield
     finally:
         caller.wait_stream(stream)
-
-
-@contextlib.contextmanager
-def _gc_paused() -> Iterator[None]:
-    """The garbage collector might destroy an old graph, which a capturing thread may not do."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
