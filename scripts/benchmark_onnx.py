@@ -42,6 +42,8 @@ ROI_ALIGN_SIZES = (
     (100, 256, 14, 2),
     (300, 256, 7, 0),
     (5, 256, 7, 2),
+    (300, 64, 7, 2),
+    (300, 16, 7, 2),
     (300, 3, 7, 2),
 )
 """Boxes, channels, the side of the output, and the sampling ratio."""
@@ -86,10 +88,12 @@ class Bench:
         width, height = size_wh
         return np.asarray(self.image.resize((width, height)), "float32").transpose(2, 0, 1) / np.float32(255)
 
-    def compare(self, name: str, model: Path | bytes, *arrays: np.ndarray) -> Row:
+    def compare(self, name: str, model: Path | bytes, *arrays: np.ndarray, reference: str | None = None) -> Row:
+        """Results are compared with the `reference` provider's, by default with those of the one that is timed."""
         ours = Bound(tv.onnx.session(model, [self.provider]), arrays)
         stock = Bound(onnxruntime.InferenceSession(model, providers=[self.provider]), arrays)
-        return self.time(name, stock, ours, agreement(ours.results(), stock.results()))
+        expected = Bound(onnxruntime.InferenceSession(model, providers=[reference]), arrays) if reference else stock
+        return self.time(name, stock, ours, agreement(ours.results(), expected.results()))
 
     def time(self, name: str, stock: Bound, ours: Bound, agreed: str) -> Row:
         times = interleaved_medians({"stock": stock, "ours": ours}, lambda: None, self.repeats)
@@ -205,7 +209,9 @@ def chained(before: onnx.ModelProto, network: onnx.ModelProto, after: onnx.Model
 def other_operators(bench: Bench) -> Iterator[Row]:
     rng = np.random.default_rng(0)
     for rows, length, k in TOP_K_SIZES:
-        yield bench.compare(f"TopK {k} of {rows} x {length}", parse(TOP_K % k), rng.random((rows, length), "float32"))
+        # onnxruntime's CUDA kernel does not order ties as ONNX says.
+        values = rng.random((rows, length), "float32")
+        yield bench.compare(f"TopK {k} of {rows} x {length}", parse(TOP_K % k), values, reference=CPU)
     for count, channels, side, ratio in ROI_ALIGN_SIZES:
         corners = rng.uniform(0, 650, (count, 2))
         rois = np.hstack([corners, corners + rng.uniform(16, 150, (count, 2))]).astype("float32")

@@ -164,8 +164,9 @@ def test_nms_in_subgraphs_and_functions(rng, providers):
 def test_top_k(rng, replacing_all):
     x = scores(rng, 2, 3, 5000).round(2)
     for options in ("largest = 1", "largest = 0"):
-        session = check(parse(TOP_K % options), replacing_all, *((x, [k]) for k in (0, 1, 300, 5000)), (x[:0], [1]))
+        session = check(parse(TOP_K % options), replacing_all, *((x, [k]) for k in (0, 1, 300, 5000)))
         assert "onnx_topk" in operators_of(session)
+    assert run(session, x[:0], [1])[1].shape == (0, 3, 1)  # onnxruntime 1.30 crashes on this.
     with pytest.raises(InvalidArgument, match="K: expected at most 5000, the length of axis 2, got 5001"):
         run(session, x, [5001])
     first_form = parse("top (float[B, C, N] x) => (float[] v, int64[] i) { v, i = TopK<k = 4>(x) }", opset=9)
