@@ -5,6 +5,7 @@ The stand-ins check the bookkeeping: addresses, sizes, binding and threads. They
 
 import ctypes
 import functools
+import types
 
 import numpy as np
 import onnxruntime
@@ -16,6 +17,7 @@ from tvm_vision.compiler.targets import parse_target
 from tvm_vision.detect.onnx_model import device_arrays, network
 from tvm_vision.families import cuda
 from tvm_vision.onnx import session
+from tvm_vision.onnx.graphs import read_model
 from tvm_vision.runtime import Operator, driver, places
 from tvm_vision.runtime.dltensor import describe
 
@@ -49,22 +51,33 @@ class _Driver:
 
 
 class _OnTheHost:
-    """A session that claims the CUDA provider, or its binding."""
+    """A session that claims the CUDA provider, or its binding. Its input is "on the host" if `has_cpu_nodes`."""
 
-    def __init__(self, real):
+    def __init__(self, real, has_cpu_nodes):
         self._real = real
+        self._has_cpu_nodes = has_cpu_nodes
+        self._copies = {}
+
+    def get_inputs(self):
+        return self._real.get_inputs()
+
+    def get_input_memory_infos(self):
+        return [types.SimpleNamespace(name="Cpu" if self._has_cpu_nodes else "Cuda") for _ in self.get_inputs()]
 
     def get_providers(self):
         return ["CUDAExecutionProvider"]
 
     def io_binding(self):
-        return _OnTheHost(self._real.io_binding())
+        return _OnTheHost(self._real.io_binding(), self._has_cpu_nodes)
 
     def run_with_iobinding(self, binding, options):
         self._real.run_with_iobinding(binding._real, options)
 
-    def bind_input(self, name, device, number, *array):
-        self._real.bind_input(name, "cpu", 0, *array)
+    def bind_input(self, name, device, number, dtype, shape, address):
+        if self._has_cpu_nodes:  # onnxruntime then copies the array as it is now.
+            copy = self._copies[name] = np.empty(shape, dtype)
+            address = ctypes.memmove(copy.ctypes.data, address, copy.nbytes)
+        self._real.bind_input(name, "cpu", 0, dtype, shape, address)
 
     def bind_output(self, name, device, number):
         self._real.bind_output(name, "cpu")
@@ -75,7 +88,8 @@ class _OnTheHost:
 
 def _session(path, providers, options):
     real = session(path, ["CPUExecutionProvider"], options)
-    return real if providers == ["CPUExecutionProvider"] else _OnTheHost(real)
+    has_cpu_nodes = any(node.op_type == "DynamicQuantizeLinear" for node in read_model(path).graph.node)
+    return real if providers == ["CPUExecutionProvider"] else _OnTheHost(real, has_cpu_nodes)
 
 
 @pytest.fixture

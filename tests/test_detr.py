@@ -12,11 +12,28 @@ SIZES = [(640, 480), (333, 500)]
 def test_sigmoid_with_few_and_with_many_passing(on, rng):
     logits, boxes = detr_outputs(rng, 2, 150, 21)
     logits[0, :4, 0] = np.nan, np.inf, -np.inf, 200
-    for threshold, limit in ((0.25, 300), (0.25, 5), (0.01, 300), (None, 3200), (0.25, 0), (1.0, 7)):
+    for threshold, limit in (
+        (0.25, 300),
+        (0.25, 5),
+        (0.01, 300),
+        (None, 300),
+        (None, 1100),
+        (None, 0),
+        (None, 3200),
+        (0.25, 0),
+        (1.0, 7),
+    ):
         found = on.check(
             "detr_detect", logits, boxes, SIZES, score_threshold=threshold, max_output=limit, tolerance=1e-5
         )
-        assert threshold is not None or found.count.tolist() == [150 * 21 - 1, 150 * 21]
+        assert limit < 3200 or found.count.tolist() == [150 * 21 - 1, 150 * 21]
+
+
+@pytest.mark.parametrize("form", ["all equal", "in a few threads"])
+def test_sigmoid_where_the_first_bound_is_too_loose(on, rng, form):
+    logits, boxes = detr_outputs(rng, 1, 700, 32)
+    logits = np.zeros_like(logits) if form == "all equal" else logits + np.float32(np.arange(32) == 0) * 8
+    assert on.check("detr_detect", logits, boxes, SIZES[:1], max_output=100, tolerance=1e-5).count.tolist() == [100]
 
 
 def test_empty_outputs(once):

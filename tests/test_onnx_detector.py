@@ -303,10 +303,10 @@ def test_a_model_with_nms_inside_loses_no_image(tmp_path, target):
 
 _QUANTIZED_GRAY = """
 (float[1, 1, 32, 32] images) => (float[1, 5, 21] output)
-<float step = {0.003921569}, uint8[1, 1, 1, 1] weight = {1}, int64[3] flat = {1, 1, 1}, int64[3] shape = {1, 1, 21},
+<uint8[1, 1, 1, 1] weight = {1}, int64[3] flat = {1, 1, 1}, int64[3] shape = {1, 1, 21},
  float[1, 4, 1] box = {16, 16, 20, 20}, int64[3] boxes_shape = {1, 4, 21}>
 {
-    levels = QuantizeLinear(images, step)
+    levels, step, zero_point = DynamicQuantizeLinear(images)
     sums = ConvInteger(levels, weight)
     floats = Cast<to = 1>(sums)
     brightest = ReduceMax(floats)
@@ -319,6 +319,7 @@ _QUANTIZED_GRAY = """
 
 
 def test_a_quantized_model_with_one_channel(tmp_path, target):
+    """Its first node has no CUDA kernel."""
     detector = OnnxDetector(parsed(tmp_path / "gray.onnx", _QUANTIZED_GRAY), target)
     red, gray = np.full((32, 32, 3), (255, 0, 0), "uint8"), np.full((32, 32), 204, "uint8")
     assert [found.scores.tolist() for found in detector([red, gray])] == [[pytest.approx(x / 255)] for x in (76, 204)]

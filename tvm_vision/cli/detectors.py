@@ -1,6 +1,7 @@
 """The detectors of `tvm-vision detect`, each as a function from an RGB image to its detections."""
 
 import argparse
+import contextlib
 import functools
 import math
 import sys
@@ -19,6 +20,8 @@ from . import model_flags
 from .devices import choose_device, choose_place
 from .messages import printable
 
+_FATAL = 4
+"""onnxruntime logs harmless warnings, and the errors that we report anyway."""
 _FRONTAL_FACES = "haarcascade_frontalface_default.xml"
 
 
@@ -101,6 +104,10 @@ def _open_model(args: argparse.Namespace) -> tuple[tv.OnnxDetector, str]:
     options = {"names": args.names, "family": args.family, "task": args.task, "keypoint_shape": args.keypoints}
     open_on = functools.partial(tv.OnnxDetector, args.model, channel_order="rgb", input_wh=args.input_size, **options)
     is_gpu, device = choose_device(args.target)
+    with contextlib.suppress(ModuleNotFoundError):  # `OnnxDetector` says what to install.
+        from tvm_vision.onnx.sessions import import_onnxruntime
+
+        import_onnxruntime().set_default_logger_severity(_FATAL)
     try:
         return open_on(target="cuda" if is_gpu else "cpu"), device
     except ProviderError as error:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_vision.compiler import nvrtc
+from tvm_vision.compiler import nvrtc, precompiled
 from tvm_vision.compiler.targets import gpu_target
 from tvm_vision.compiler.tools import BuildError
 from tvm_vision.runtime import driver
@@ -43,5 +43,6 @@ def choose_device(target: str | None, oldest_cuda: int = 12) -> tuple[bool, str]
 
 def _usable_architecture(oldest_cuda: int) -> str:
     target = gpu_target(0, oldest_cuda)
-    nvrtc.find(target.newest_cuda)
+    if not precompiled.folder():
+        nvrtc.find(target.newest_cuda)
     return target.arch

@@ -33,6 +33,8 @@ class Decoder:
     layout: Layout
     input_wh: tuple[int, int]
     letterbox: Letterbox
+    clip: bool = True
+    """Rotated boxes and those of the DETRs are never clipped."""
 
     def __call__(self, outputs: Sequence[Array], image_wh: Any, selection: Selection) -> Any:
         """`Detections`, or `Segments` or `Poses`, where the outputs are. With no `image_wh` they are in input pixels.
@@ -48,6 +50,7 @@ class Decoder:
             return yolov8_segment(output, outputs[1], self.input_wh, **options)
         if self.layout.task == "pose":
             return yolov8_pose(output, self.input_wh, keypoint_shape=self.layout.keypoint_shape, **options)
+        del options["clip"]
         return yolov8_obb(output, self.input_wh, **options)
 
     def boxes(self, outputs: Sequence[Array], image_wh: Any, selection: Selection) -> Detections:
@@ -87,4 +90,4 @@ class Decoder:
         return transpose_output(outputs[0]) if self.layout.is_transposed else outputs[0]
 
     def _options(self, image_wh: Any, selection: Selection) -> dict[str, Any]:
-        return {"image_wh": image_wh, "letterbox": self.letterbox, **selection._asdict()}
+        return {"image_wh": image_wh, "letterbox": self.letterbox, "clip": self.clip, **selection._asdict()}

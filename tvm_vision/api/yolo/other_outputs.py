@@ -28,6 +28,7 @@ def boxes_scores_detect(
     has_background: bool,
     image_wh: Any,
     letterbox: Letterbox,
+    clip: bool,
     score_threshold: float,
     iou_threshold: float,
     max_output: int,
@@ -38,7 +39,7 @@ def boxes_scores_detect(
     place = place_of(boxes, "boxes")
     boxes, box_dtype = checks.tensor(place, "boxes", boxes, checks.FLOATS)
     scores, score_dtype = checks.tensor(place, "scores", scores, checks.FLOATS)
-    sizes, placing = placement(place, input_wh, image_wh, letterbox, True)
+    sizes, placing = placement(place, input_wh, image_wh, letterbox, clip)
     listed, class_dtype = class_list(place, classes)
     limits = selection(iou_threshold, score_threshold, None, max_output)
     options = {

@@ -85,6 +85,8 @@ class CudaNetwork(OnnxNetwork):
         self._owner = threading.current_thread()
         self._worker = ThreadPoolExecutor(1, "tvm_vision_onnxruntime")
         self._run_options = import_onnxruntime().RunOptions()
+        # Without an id, onnxruntime raises and catches an exception in every run.
+        self._run_options.add_run_config_entry("gpu_graph_id", "0")
         if has_cuda_graph:
             self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         with self._stream.current():
@@ -98,6 +100,9 @@ class CudaNetwork(OnnxNetwork):
 
     def __call__(self, pixels: Array) -> list[Array]:
         cuda.copy(self._input.address, pixels.address, pixels.nbytes, self._stream.handle)
+        if self._reads_on_the_host:  # Binding then takes a copy, which is not in the stream's order.
+            cuda.synchronize(self._stream.handle)
+            self._bind(self._file.input_name)
         if not self.has_cuda_graph:
             return self._run_with_new_outputs()
         if threading.current_thread() is self._owner:
@@ -108,17 +113,24 @@ class CudaNetwork(OnnxNetwork):
 
     def _start(self, blank: np.ndarray) -> list[np.ndarray]:
         """With a CUDA graph, a thread's first run captures it. That is done now, before the caller starts threads."""
+        self._reads_on_the_host = _is_read_on_the_host(self.session, self._file.input_name)
+        if self._reads_on_the_host and self.has_cuda_graph:
+            raise _OnnxruntimeError("a CUDA graph cannot replay the nodes that run on the CPU")
         self._binding = self.session.io_binding()
         inputs = {self._file.input_name: blank, **self._file.other_inputs}
         self._inputs = {name: self._stream.place.from_numpy(values) for name, values in inputs.items()}
         self._input = self._inputs[self._file.input_name]
-        with _explained():
-            for name, array in self._inputs.items():
-                self._binding.bind_input(name, "cuda", array.device, array.dtype.type, array.shape, array.address)
+        for name in self._inputs:
+            self._bind(name)
         self._outputs = self._run_with_new_outputs()
         if self.has_cuda_graph:
             self._worker.submit(self._run_in_worker).result()
         return to_host(self._outputs)
+
+    def _bind(self, name: str) -> None:
+        array = self._inputs[name]
+        with _explained():
+            self._binding.bind_input(name, "cuda", array.device, array.dtype.type, array.shape, array.address)
 
     def _run(self) -> None:
         try:
@@ -201,6 +213,12 @@ def _may_capture(provider: Provider) -> bool:
     """TensorRT has an option of its own for CUDA graphs, and the user may have turned them off."""
     name, options = (provider, {}) if isinstance(provider, str) else provider
     return name == CUDA and str(options.get("enable_cuda_graph", 1)).lower() not in ("0", "false")
+
+
+def _is_read_on_the_host(session: Any, name: str) -> bool:
+    """So it is if the first nodes have no CUDA kernels, as those of a dynamically quantized model have not."""
+    inputs = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    return any(value.name == name and memory.name != "Cuda" for value, memory in inputs)
 
 
 def _open_session(file: OnnxFile, providers: Sequence[Provider]) -> Any:
