@@ -32,7 +32,9 @@ def build(workload: Workload, ops: tv.relay.Library, target: tvm.target.Target, 
     stock = tvm.IRModule.from_expr(relay.Function(inputs, workload.call(*inputs)))
     # That pass breaks this build of TVM's LLVM code for some of Relay's operators. LLVM does the same work itself.
     disabled = ["tir.CommonSubexprElimTIR"] if target.kind.name == "llvm" else []
-    for side, module in zip(_SIDES, (stock, tv.relay.UseVisionOps(ops)(stock)), strict=True):
+    with target:
+        replaced = tv.relay.UseVisionOps(ops)(stock)
+    for side, module in zip(_SIDES, (stock, replaced), strict=True):
         with tvm.transform.PassContext(opt_level=3, disabled_pass=disabled):
             relay.build(module, target).export_library(graph_path(folder, workload, side))
 

@@ -107,6 +107,13 @@ def build(module: tvm.IRModule, target: str, path: Path) -> tvm.runtime.Module:
     return tvm.runtime.load_module(str(path))
 
 
+def device_for(target: str) -> tvm.runtime.Device | None:
+    if not target.startswith("cuda"):
+        return tvm.cpu()
+    gpu = tvm.cuda()
+    return gpu if gpu.exist and target == f"cuda:sm_{gpu.compute_version.replace('.', '')}" else None
+
+
 def executors(library: tvm.runtime.Module, device: tvm.runtime.Device) -> dict[str, graph_executor.GraphModule]:
     found = {"graph executor": graph_executor.GraphModule(library["default"](device))}
     if device == tvm.cuda() and tvm.get_global_func("tvm.graph_executor_cuda_graph.create", allow_missing=True):
@@ -154,12 +161,13 @@ def main() -> None:
     for target in args.targets:
         path = args.output / f"{target.replace(':', '-')}.so"
         library = build(module, target, path)
-        device = tvm.device(target.partition(":")[0])
-        if not device.exist:
+        if (device := device_for(target)) is None:
             print(f"{target}: built {path}, and found no device to run it on")
             continue
         for name, executor in executors(library, device).items():
             executor.run(image=image)
+            # TVM warms a CUDA graph up on the default stream, and replays it on another that does not wait for that.
+            device.sync()
             milliseconds = latency(executor.run, device)
             results.append({output: executor.get_output(i).numpy() for i, output in enumerate(OUTPUTS)})
             check_agreement(results[-1], results[0])

@@ -12,7 +12,7 @@ from tvm import relay
 from tvm.relay.frontend.common import StrAttrsDict
 
 import tvm_vision as tv
-from tests.relay.graphs import module_of, ops, replaced, run, runner
+from tests.relay.graphs import called, module_of, ops, replaced, run, runner
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import clustered_boxes, rpn_outputs, scores
 
@@ -58,6 +58,8 @@ def test_multibox_against_relays_own(rng, clip, keep_background):
     rows[np.arange(80) >= counts[:, None]] = -1  # Relay leaves the padding unwritten.
     assert_same(found, (rows, counts), 1e-5)
     assert 0 < counts.min() < 80 or keep_background
+    with tvm.target.Target("llvm"):  # Relay's own is no slower there.
+        assert "vision.multibox_transform_loc" in called(tv.relay.UseVisionOps(ops)(module))
 
 
 def test_sorting_against_relays_own(rng):

@@ -28,6 +28,8 @@ class Converter(NamedTuple):
     operator: str
     """Ours, which the folder has to have."""
     convert: Convert
+    is_faster_on_cpu: bool
+    """As scripts/benchmark_relay.py measures it. On CUDA all are faster."""
 
 
 CONVERTERS: dict[str, Converter] = {}
@@ -37,8 +39,8 @@ _VALID_COUNTS = "vision.get_valid_counts"
 _MULTIBOX = "vision.multibox_transform_loc"
 
 
-def _replaces(name: str, *, by: str) -> Callable[[Convert], Convert]:
-    return lambda convert: CONVERTERS.setdefault(name, Converter(by, convert)).convert
+def _replaces(name: str, *, by: str, is_faster_on_cpu: bool = True) -> Callable[[Convert], Convert]:
+    return lambda convert: CONVERTERS.setdefault(name, Converter(by, convert, is_faster_on_cpu)).convert
 
 
 @_replaces("vision.proposal", by="proposal")
@@ -60,7 +62,7 @@ def _roi_align(place: RelayPlace, node: relay.Call, features: GraphArray, boxes:
     return place.transpose(pooled, ["NCHW".index(axis) for axis in layout]).value
 
 
-@_replaces(_MULTIBOX, by="relay_multibox")
+@_replaces(_MULTIBOX, by="relay_multibox", is_faster_on_cpu=False)
 def _multibox(place: RelayPlace, node: relay.Call, *arrays: GraphArray) -> relay.Expr:
     variances = [variance.value for variance in node.attrs.variances]
     scalars = node.attrs.threshold, *variances, node.attrs.clip, node.attrs.keep_background

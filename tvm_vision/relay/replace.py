@@ -18,6 +18,7 @@ def UseVisionOps(library: Library) -> tvm.transform.Pass:
     """Replaces Relay's proposal, RoIAlign, SSD decoding, sorting and NMS calls, each if the library has that operator.
 
     A call for which ours would not give Relay's result is left as it is, with a warning that says why.
+    SSD decoding is replaced only for CUDA: if that is the current target, or with none if the library has CUDA code.
     """
 
     @relay.transform.function_pass(opt_level=0, name="UseVisionOps")
@@ -33,12 +34,17 @@ class _Replacer(dataflow_pattern.DFPatternCallback):
     def __init__(self, library: Library) -> None:
         super().__init__(rewrite_once=True)
         self._library = library
+        target = tvm.target.Target.current(allow_none=True)
+        targets = library.targets if target is None else [target.kind.name]
+        self._is_for_cuda = any(name.startswith("cuda") for name in targets)
         self.pattern = dataflow_pattern.wildcard()(None)
 
     def callback(self, original: relay.Call, rewritten: relay.Call, _: Any) -> relay.Expr:
         """Only the `original` call has types. The arguments of the `rewritten` one have been through the pass."""
         converter = CONVERTERS.get(getattr(original.op, "name", ""))
         if converter is None or converter.operator not in self._library.operators:
+            return rewritten
+        if not (converter.is_faster_on_cpu or self._is_for_cuda):
             return rewritten
         place = RelayPlace(self._library)
         arrays = [
