@@ -1,4 +1,4 @@
-"""The operators in PyTorch's dispatcher, and `accelerate` for torchvision's detectors.
+"""The operators in PyTorch's dispatcher, and `accelerate` for the detectors of torchvision and Ultralytics.
 
 Importing this package registers each operator as `torch.ops.tvm_vision.<name>`.
 """

@@ -1,0 +1,1 @@
+"""Tests that import Ultralytics. Each takes it from `offline`."""
