@@ -23,7 +23,7 @@ OTHER_NAMES = {
     "output_size": ["output_height", "output_width"],
     "keypoint_shape": ["points", "point_numbers"],
     "weights": ["weight_x|weights", "weight_y", "weight_w", "weight_h"],
-    "count": "proposal_count",
+    "count": "proposal_count|target_count",
     "level_sizes": "level_size{}",
     "canonical_scale": "second_area",
     "canonical_level": "second_area",

@@ -36,6 +36,8 @@ from .api.sliding_window.integral import integral_image as integral_image
 from .api.sort.sorting import argsort as argsort
 from .api.sort.sorting import sort as sort
 from .api.sort.sorting import topk as topk
+from .api.training.matching import encode_boxes as encode_boxes
+from .api.training.matching import match_boxes as match_boxes
 from .api.yolo.detect import region as region
 from .api.yolo.detect import yolo_detect as yolo_detect
 from .api.yolo.detect import yolov8_detect as yolov8_detect

@@ -43,7 +43,15 @@ _HOMES: dict[str, dict[str, tuple[str, ...]]] = {
     "reference.yolo_tasks": {"reference": ("yolov10_detect", "yolov8_obb", "yolov8_pose", "yolov8_segment")},
 }
 """For each module that a pickle may name: the modules that its names went to."""
-_STILL_THERE = ("api.cascade", "api.hog", "api.yolo", "reference.cascade", "reference.hog", "reference.yolo")
+_STILL_THERE = (
+    "api.cascade",
+    "api.hog",
+    "api.training",
+    "api.yolo",
+    "reference.cascade",
+    "reference.hog",
+    "reference.yolo",
+)
 """These are packages now. Each takes its `__getattr__` from `forwarder`."""
 
 

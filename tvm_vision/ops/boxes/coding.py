@@ -1,7 +1,7 @@
-"""Box decoding: from an anchor and four regression outputs to a box, as in torchvision's box coders."""
+"""Box coding: between a box and its four regression outputs relative to an anchor, as in torchvision's box coders."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 from tvm import te, tirx
@@ -20,7 +20,7 @@ _MAX_LOG_SCALE = math.log(1000 / 16)
 
 @attrs.frozen(eq=False)
 class BoxCoder:
-    """The run-time arguments of decoding. Its methods emit statements into the current program."""
+    """The run-time arguments of box coding. Its methods emit statements into the current program."""
 
     weights: Sequence[Expr]
     image_sizes: te.Tensor | None
@@ -46,6 +46,18 @@ class BoxCoder:
         size = [ir.let(cast(self.image_sizes[row, axis], dtype)) for axis in range(2)]
         return Box(*(ir.let(clamp(corner, 0, limit)) for corner, limit in zip(box, size * 2, strict=True)))
 
+    def encode(self, anchor: Sequence[Expr], box: Sequence[Expr]) -> tuple[Expr, ...]:
+        """The deltas that `decode` turns into this box."""
+        weight_x, weight_y, weight_w, weight_h = self.weights
+        x, y, width, height = _center_and_size(box, dtype_of(weight_x))
+        anchor_x, anchor_y, anchor_width, anchor_height = _center_and_size(anchor, dtype_of(weight_x))
+        return (
+            weight_x * (x - anchor_x) / anchor_width,
+            weight_y * (y - anchor_y) / anchor_height,
+            weight_w * tirx.log(width / anchor_width),
+            weight_h * tirx.log(height / anchor_height),
+        )
+
 
 def is_at_least(box: Box, side: Expr) -> Expr:
     return tirx.all(box.x2 - box.x1 >= side, box.y2 - box.y1 >= side)
@@ -63,23 +75,46 @@ def decode_boxes(
 ) -> Results:
     """The caller reshapes any input to three leading axes. Anchors are broadcast along their axes of size 1."""
     deltas = inputs.tensor("deltas", ["batch", "rows", "columns", 4], dtype)
-    anchors = inputs.tensor("anchors", ["anchor_batch", "anchor_rows", "anchor_columns", 4], anchor_dtype)
-    *shape, _ = deltas.shape
-    *anchor_shape, _ = anchors.shape
-    for size, anchor_size in zip(shape, anchor_shape, strict=True):
-        inputs.require(
-            tirx.any(anchor_size == 1, anchor_size == size),
-            "anchors: expected 1 or {} along an axis, got {}",
-            size,
-            anchor_size,
-        )
+    shape = deltas.shape[:-1]
+    anchor_at = _declare_anchors(inputs, shape, anchor_dtype)
     coder = BoxCoder.declare(inputs, shape[0], compute_type(dtype, anchor_dtype), size_dtype, clip=clip)
 
     def decode(_: Let, *index: Expr) -> Fields:
-        anchor = Box.at(anchors, *(tirx.min(i, size - 1) for i, size in zip(index, anchor_shape, strict=True)))
-        return {"boxes": coder.decode(index[0], anchor, Box.at(deltas, *index))}
+        return {"boxes": coder.decode(index[0], anchor_at(*index), Box.at(deltas, *index))}
 
     return schedule(Tabulate(shape, decode))
+
+
+@register
+def encode_boxes(
+    inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", anchor_dtype: str = "float32"
+) -> Results:
+    """Shapes are as in `decode_boxes`."""
+    boxes = inputs.tensor("boxes", ["batch", "rows", "columns", 4], dtype)
+    shape = boxes.shape[:-1]
+    anchor_at = _declare_anchors(inputs, shape, anchor_dtype)
+    coder = BoxCoder.declare(inputs, shape[0], compute_type(dtype, anchor_dtype), None, clip=False)
+
+    def encode(_: Let, *index: Expr) -> Fields:
+        return {"deltas": coder.encode(anchor_at(*index), Box.at(boxes, *index))}
+
+    return schedule(Tabulate(shape, encode))
+
+
+def _declare_anchors(inputs: Inputs, shape: Sequence[Expr], dtype: str) -> Callable[..., Box]:
+    """Declares anchors that broadcast to `shape`, and returns a function from an index in that shape to its anchor."""
+    anchors = inputs.tensor("anchors", ["anchor_batch", "anchor_rows", "anchor_columns", 4], dtype)
+    sizes = anchors.shape[:-1]
+    for size, wanted in zip(sizes, shape, strict=True):
+        message = "anchors: expected 1 or {} along an axis, got {}"
+        inputs.require(tirx.any(size == 1, size == wanted), message, wanted, size)
+    return lambda *index: Box.at(anchors, *(tirx.min(i, size - 1) for i, size in zip(index, sizes, strict=True)))
+
+
+def _center_and_size(corners: Sequence[Expr], dtype: str) -> list[Expr]:
+    x1, y1, x2, y2 = (ir.let(cast(corner, dtype)) for corner in corners)
+    width, height = ir.let(x2 - x1), ir.let(y2 - y1)
+    return [x1 + width * 0.5, y1 + height * 0.5, width, height]
 
 
 def _from_deltas(anchor: Box, dx: Expr, dy: Expr, dw: Expr, dh: Expr) -> Box:

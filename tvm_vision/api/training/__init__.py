@@ -1,0 +1,5 @@
+"""Training: assigning targets to anchors, and the backward pass of RoIAlign."""
+
+from tvm_vision.moved import forwarder
+
+__getattr__ = forwarder(__name__)

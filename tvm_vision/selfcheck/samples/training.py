@@ -1,0 +1,42 @@
+"""Sample calls of the training operators."""
+
+import numpy as np
+
+from . import Sample, batch_of_boxes, clustered_boxes, register
+
+
+@register
+def match_boxes(rng: np.random.Generator) -> Sample:
+    arguments = pyramid_anchors(96, 64), target_boxes(rng, 2, 40, 96, 64), np.int32([37, 5]), 0.7, 0.3
+    return Sample(arguments, {"allow_low_quality": True})
+
+
+@register
+def encode_boxes(rng: np.random.Generator) -> Sample:
+    return Sample((batch_of_boxes(rng, 2, 300), clustered_boxes(rng, 300)), {}, 1e-5)
+
+
+def target_boxes(
+    rng: np.random.Generator, batch: int, n: int, width: int, height: int, sides: tuple[float, float] = (12, 400)
+) -> np.ndarray:
+    """float32 [batch, n, 4]: boxes inside an image, with log-uniform `sides`."""
+    size = np.exp(rng.uniform(*np.log(sides), (batch, n, 1))) * 2 ** rng.uniform(-0.5, 0.5, (batch, n, 2))
+    size = np.minimum(size, (0.9 * width, 0.9 * height))
+    corner = rng.random((batch, n, 2)) * ((width, height) - size)
+    return np.concatenate([corner, corner + size], -1).astype("float32")
+
+
+def pyramid_anchors(width: int, height: int) -> np.ndarray:
+    """float32 [N, 4]: the anchors of Faster R-CNN's five levels, in three aspect ratios."""
+    ratios = np.sqrt([[2, 0.5], [1, 1], [0.5, 2]])
+    levels = []
+    for stride in (4, 8, 16, 32, 64):
+        centers = _grid(width, height, stride)[:, None]
+        half = (ratios * stride * 4).round()
+        levels.append(np.concatenate([centers - half, centers + half], -1).reshape(-1, 4))
+    return np.concatenate(levels).astype("float32")
+
+
+def _grid(width: int, height: int, stride: int) -> np.ndarray:
+    """[N, 2]: the top left corner of each cell, row by row."""
+    return np.stack(np.meshgrid(np.arange(0, width, stride), np.arange(0, height, stride)), -1).reshape(-1, 2)
