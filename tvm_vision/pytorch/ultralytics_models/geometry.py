@@ -1,5 +1,6 @@
 """Where Ultralytics puts an image in the network's input, and its way back to the image's pixels."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class Content(NamedTuple):
         return cls((input_wh[0] - width) // 2, (input_wh[1] - height) // 2, width, height)
 
 
+@functools.lru_cache(64)
 def rectangular_input(image_wh: Size, largest_wh: Size, stride: int) -> tuple[Size, bool]:
     """The input of `rect=True`, which has less than a stride of padding, and whether the image fills all of it."""
     content = Content.of(image_wh, largest_wh)[2:]
