@@ -64,5 +64,14 @@ class Bins(NamedTuple):
         sign = ir.let(select(is_inverted, cast(-1, dtype), 1))
         near = ir.let(select(is_inverted, -length, -1))
         far = ir.let(select(is_inverted, 1, length))
-        first = partition_point(0, self.samples, lambda i: sign * self.position(number, i) < near)
-        return Span(first, partition_point(first, self.samples, lambda i: sign * self.position(number, i) <= far))
+
+        def position(sample: Expr) -> Expr:
+            return sign * self.position(number, sample)
+
+        first = ir.variable(0)
+        stop = ir.variable(self.samples)
+        with ir.when(position(0) < near):  # Most bins are wholly on the map, and need no search.
+            first.value = partition_point(0, self.samples, lambda i: position(i) < near)
+        with ir.when(position(self.samples - 1) > far):
+            stop.value = partition_point(first.value, self.samples, lambda i: position(i) <= far)
+        return Span(first.value, stop.value)
