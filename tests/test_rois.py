@@ -1,5 +1,7 @@
 """RoIAlign and pasted masks. Each variant costs seconds to compile, so types and forms of boxes are tested in pairs."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -30,6 +32,8 @@ EDGE_BOXES = np.float32(
 )
 """Empty, thin, inverted both ways and one way, and partly or wholly off an image of 160 x 96."""
 UNDEFINED_BOXES = np.float32([[NAN, 0, 9, 9], [0, 0, 9, NAN], [0, 0, INF, 9], [0, -INF, 9, INF], [-3e38, 0, 3e38, NAN]])
+FEW_AND_MANY = 1, 17
+"""Numbers of channels that take different kernels on a GPU."""
 
 
 def on_image(index, boxes):
@@ -82,7 +86,10 @@ def test_multiscale_roi_align_is_torchvisions(either, rng, strides, scale):
 @pytest.mark.parametrize("layout", [np.ascontiguousarray, channels_last])
 @pytest.mark.parametrize(
     ("channels", "size", "ratio"),
-    [(131, 7, 2), (33, 14, 2), (3, (19, 1), 0), (2, (2, 35), 0), (65, (1, 2), 0), (5, 2, 9), (1, 8, 1)],
+    [
+        *[(131, 7, 2), (33, 14, 2), (65, (1, 2), 0), (17, (19, 1), 0), (18, (2, 35), 0), (17, 2, 9), (17, 8, 1)],
+        *[(3, (19, 1), 0), (2, (2, 35), 0), (5, 2, 9), (1, 8, 1), (4, (3, 4), 0), (1, 1, 70), (7, (5, 6), 0)],
+    ],
 )
 def test_tiles_and_rounds_in_both_layouts_with_no_copy(on, rng, monkeypatch, layout, channels, size, ratio):
     features = layout(rng.standard_normal((2, channels, 41, 64), "float32"))[..., 1:-2]
@@ -91,9 +98,25 @@ def test_tiles_and_rounds_in_both_layouts_with_no_copy(on, rng, monkeypatch, lay
     in_place(on, "roi_align", features, boxes, size, 1.0, ratio, True)
 
 
+def test_many_small_boxes_on_a_wide_map_take_little_scratch_memory(once, rng):
+    """Terms for all of them, each with the capacity of a box that covers the map, would take 120 MB."""
+    features = np.broadcast_to(rng.standard_normal((1, 1, 3, 100_000), "float32"), (1, 17, 3, 100_000))
+    boxes = on_image(0, (rng.uniform(0, 99_000, (150, 1)) * [1, 0, 1, 0] + [0, 0, 8, 2]).astype("float32"))
+    expected = torchvision.ops.roi_align(torch.tensor(features[:, :1]), torch.tensor(boxes), 2).repeat(1, 17, 1, 1)
+    features = features.copy()
+    once.roi_align(features, boxes[:1], 2)
+    tracemalloc.start()
+    found = once.roi_align(features, boxes, 2)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert_same(found, expected.numpy(), 1e-5)
+    assert peak < 34 << 20
+
+
+@pytest.mark.parametrize("channels", FEW_AND_MANY)
 @pytest.mark.parametrize("ratio", [0, 2])
-def test_boxes_that_torchvision_has_no_answer_for(once, rng, ratio):
-    features = feature_pyramid(rng, 2, 2, 160, 96)
+def test_boxes_that_torchvision_has_no_answer_for(once, rng, ratio, channels):
+    features = feature_pyramid(rng, 2, channels, 160, 96)
     strays = [on_image(index, EDGE_BOXES[4:5]) for index in (-1, 2, 1e9, -INF, NAN)]
     nothing = np.vstack([on_image(0, UNDEFINED_BOXES), *strays])
     assert not once.roi_align(features[0], nothing, 3, 0.25, ratio).any()
@@ -104,9 +127,10 @@ def test_boxes_that_torchvision_has_no_answer_for(once, rng, ratio):
     once.check("multiscale_roi_align", features, huge, 3, FPN_SCALES, ratio, tolerance=1e-5)
 
 
-def test_bins_that_rounding_mixes_up_give_the_same_bytes_in_any_order(emulate, rng):
+@pytest.mark.parametrize("channels", FEW_AND_MANY)
+def test_bins_that_rounding_mixes_up_give_the_same_bytes_in_any_order(emulate, rng, channels):
     """So far from the origin, positions are rounded to many cells, and neighboring bins overlap."""
-    features, reach = rng.standard_normal((1, 1, 4, 300), "float32"), rng.uniform(1e8, 1e9, (20, 1))
+    features, reach = rng.standard_normal((1, channels, 4, 300), "float32"), rng.uniform(1e8, 1e9, (20, 1))
     boxes = (reach * [0, -3, 0, 4, 0] + [0, 0, 0, 350, 4]).astype("float32")
     found = []
     for order in ("forward", "backward"):
@@ -116,8 +140,9 @@ def test_bins_that_rounding_mixes_up_give_the_same_bytes_in_any_order(emulate, r
     assert_same(*found)
 
 
-def test_a_cell_that_is_not_finite_stays_in_the_bins_that_read_it(once):
-    features = np.ones((1, 1, 32, 32), "float32")
+@pytest.mark.parametrize("channels", FEW_AND_MANY)
+def test_a_cell_that_is_not_finite_stays_in_the_bins_that_read_it(once, channels):
+    features = np.ones((1, channels, 32, 32), "float32")
     features[0, 0, 1, 1], features[0, 0, 0, 0] = INF, NAN
     found = once.roi_align(features, np.float32([[0, 0, 0, 28, 28], [0, 40, 40, 50, 50]]), 7, 1.0, 2)
     assert np.argwhere(~np.isfinite(found)).tolist() == [[0, 0, 0, 0]]
@@ -128,6 +153,7 @@ def test_float16_features_with_a_list_of_float32_boxes(once, rng, layout):
     features = layout(rng.standard_normal((4, 64, 12, 20)).astype("float16"))
     boxes = [proposals(rng, n, 160, 96) for n in (2, 0, 3)]
     assert in_place(once, "roi_align", features, boxes, 3, 1 / 8).shape == (5, 64, 3, 3)
+    in_place(once, "roi_align", features[:, :3], boxes, 3, 1 / 8)
     with pytest.raises(ValueError, match="boxes: expected a list for at most 2 images, got 3"):
         once.roi_align(features[:2], boxes, 3)
 
@@ -140,13 +166,15 @@ def test_bfloat16_features_with_padded_float16_boxes(once, rng, layout):
     boxes = np.float16([[[0, 0, 400, 400], [9, 9, 60, 70]], [[5, 8, 150, 130], [0, 0, 0, 0]]])
     found = in_place(once, "multiscale_roi_align", features, boxes, 2, FPN_SCALES, 2)
     assert found.astype("float32").mean((1, 2, 3)).round().tolist() == [2, 0, 1, 0]
+    in_place(once, "multiscale_roi_align", [level[:, :3] for level in features], boxes, 2, FPN_SCALES, 2)
 
 
 @pytest.mark.parametrize("layout", [np.ascontiguousarray, channels_last])
-def test_float64_features_with_one_images_integer_boxes(once, emulate, rng, layout):
+@pytest.mark.parametrize("channels", FEW_AND_MANY)
+def test_float64_features_with_one_images_integer_boxes(once, emulate, rng, layout, channels):
     if once.name.startswith("emulator"):
         emulate("shuffled", "sm_75")  # It has the least shared memory.
-    features, boxes = layout(rng.standard_normal((1, 3, 24, 40))), EDGE_BOXES.astype("int64")
+    features, boxes = layout(rng.standard_normal((1, channels, 24, 40))), EDGE_BOXES.astype("int64")
     expected = torchvision.ops.roi_align(torch.tensor(features), [torch.tensor(boxes).double()], 4, 0.3).numpy()
     for given in (boxes, [boxes]):
         assert_same(once.roi_align(features, given, 4, 0.3), expected, 1e-13)

@@ -2,6 +2,8 @@
 
 Bilinear weights are separable, so a bin is a double sum over its row terms and its column terms. A term is one row or
 column of the feature map, with its weight. Samples that read the same row or column share a term.
+
+The host does not know the boxes, so without a sampling ratio each has the capacity of one that covers the map.
 """
 
 import functools
@@ -11,7 +13,7 @@ from tvm import tirx
 
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Schedule
-from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, select, unravel
+from tvm_vision.language.expr import Expr, bits_of, cast, compute_type, dtype_of, product, select, unravel
 from tvm_vision.ops.images.sampling import Span
 from tvm_vision.ops.rcnn.roi_align import PoolRois
 from tvm_vision.ops.rcnn.roi_bins import Bins
@@ -20,16 +22,53 @@ ROWS = 0
 COLUMNS = 1
 _MIN_PARALLEL_BINS = 4096
 """A heuristic: with fewer bins than this, starting a CPU thread takes longer than the work."""
+_ALLOWED_BYTES = 32 << 20
+"""The terms may take this much scratch memory, or as much as the result if that is more."""
+
+
+def max_boxes(request: PoolRois) -> Expr:
+    """How many boxes' terms fit the scratch memory that a call may take: at least one, and at most all."""
+    _, _, height, width = request.shape
+    term_bytes = 4 + bits_of(compute_type(request.dtype)) // 8
+    box_bytes = product(sum(_capacities(request)) + height + width, term_bytes)
+    allowed = tirx.max(product(*request.shape, bits_of(request.dtype) // 8), _ALLOWED_BYTES)
+    return cast(tirx.min(tirx.max(allowed // tirx.max(box_bytes, 1), 1), cast(request.boxes.count, "int64")), "int32")
+
+
+def _capacities(request: PoolRois) -> list[Expr]:
+    """The most row terms and column terms of a box.
+
+    A sample has two terms. With adaptive sampling, each cell is in one bin, except two that neighbors share.
+    """
+    ratio = request.sampling_ratio
+    capacities = []
+    for axis in (-2, -1):
+        bins = request.shape[axis]
+        longest = functools.reduce(tirx.max, (level.features.shape[axis] for level in request.pyramid.levels))
+        capacities.append(select(ratio > 0, 2 * ratio * bins, longest + 2 * bins))
+    return capacities
 
 
 class Terms:
-    """The terms of all boxes. The constructor adds the loop that fills them to the program."""
+    """The terms of some boxes, by default all. The constructor adds the loop that fills them to the program.
 
-    def __init__(self, program: ir.Program, request: PoolRois, schedule: Schedule) -> None:
-        boxes, _, height, width = request.shape
+    The tables have `capacity` rows, and hold the boxes `held`, which are numbered from 0 here.
+    """
+
+    def __init__(
+        self,
+        program: ir.Program,
+        request: PoolRois,
+        schedule: Schedule,
+        capacity: Expr = None,
+        held: Span | None = None,
+    ) -> None:
+        _, _, height, width = request.shape
+        boxes = request.boxes.count if capacity is None else capacity
+        self._held = held or Span(0, boxes)
         self._request = request
         self._height = height
-        self._capacities = self._capacity(height, -2), self._capacity(width, -1)
+        self._capacities = _capacities(request)
         self.addresses = program.array("addresses", (boxes,), "uint64")
         """The address of each box's feature map."""
         self.channel_strides = program.array("channel_strides", (boxes,), "int32")
@@ -37,23 +76,16 @@ class Terms:
         """For each box and slot, the offset of a term's row or column within a channel."""
         self.weights = program.array("weights", self.offsets.shape, compute_type(request.dtype))
         self._slots = program.array("slots", (boxes, height + width, 2), "int32")
-        tasks = boxes * (height + width)
+        tasks = self._held.size * (height + width)
         for task in schedule.each(tasks, tasks < _MIN_PARALLEL_BINS):
-            self._fill(*map(ir.let, unravel(task, (boxes, height + width))))
+            self._fill(*map(ir.let, unravel(task, (self._held.size, height + width))))
 
     def slots(self, k: Expr, axis: int, number: Expr) -> Span:
         """The slots that hold the terms of one row or column of box k's bins. `axis` is ROWS or COLUMNS."""
         return Span(*(ir.let(self._slots[k, number + self._height * axis, end]) for end in range(2)))
 
-    def _capacity(self, bins: Expr, axis: int) -> Expr:
-        """A sample has two terms. With adaptive sampling, each cell is in one bin, except two that neighbors share."""
-        ratio = self._request.sampling_ratio
-        levels = self._request.pyramid.levels
-        longest = functools.reduce(tirx.max, (level.features.shape[axis] for level in levels))
-        return select(ratio > 0, 2 * ratio * bins, longest + 2 * bins)
-
     def _fill(self, k: Expr, entry: Expr) -> None:
-        roi = self._request.roi(k)
+        roi = self._request.roi(self._held.first + k)
         ratio = self._request.sampling_ratio
         with ir.when(entry == 0):
             self.addresses[k] = roi.address
@@ -76,13 +108,12 @@ class Terms:
                     self.offsets[k, stop.value], self.weights[k, stop.value] = cell * stride, weight
                     stop.value += 1
 
-            _merge_samples(bins, number, add)
+            merge_samples(bins, number, bins.on_map(number), add)
         self._slots[k, entry, 0], self._slots[k, entry, 1] = first.value, stop.value
 
 
-def _merge_samples(bins: Bins, number: Expr, add: Callable[[Expr, Expr], None]) -> None:
-    """Visits a bin's samples in ascending order, and calls `add(cell, weight)` once a cell's weight is complete."""
-    samples = bins.on_map(number)
+def merge_samples(bins: Bins, number: Expr, samples: Span, add: Callable[[Expr, Expr], None]) -> None:
+    """Visits samples of a bin in ascending order, and calls `add(cell, weight)` once a cell's weight is complete."""
     dtype = dtype_of(bins.size)
     sample_weight = ir.let(1 / cast(bins.samples, dtype))
     cell = ir.variable(-1)

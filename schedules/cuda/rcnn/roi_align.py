@@ -8,6 +8,8 @@ The lanes of a warp lie along whichever axis of the features is contiguous, so t
 
 Either way, a thread has the loads of four row terms in flight, in several channels that share offsets and weights. Many
 boxes read the same cells, so blocks are ordered by channel first, and concurrent ones hit in the cache.
+
+With few channels, or with terms that would take too much scratch memory, `fused_roi_align.py` does the work instead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,12 +22,13 @@ from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, cast, compute_type, select, unravel
 from tvm_vision.ops.images.sampling import Span
 from tvm_vision.ops.rcnn.roi_align import PoolRois
-from tvm_vision.schedules.common.roi_terms import COLUMNS, ROWS, Terms
+from tvm_vision.schedules.common.roi_terms import COLUMNS, ROWS, Terms, max_boxes
 
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.memory import load_readonly
 from ..primitives.warp import ballot, shuffle_xor, sync_warp
 from ..schedule import CudaSchedule
+from .fused_roi_align import pool_fused
 
 _QUAD = 4
 """A quad is four lanes that hold one bin's terms along an axis. Bins with more terms take several rounds."""
@@ -56,22 +59,36 @@ class RoiAlignConfig:
     warps: int = 4
     """The warps of a block, for NCHW features."""
     channels_last: ThreadBudget = _CHANNELS_LAST[0]
+    max_fused_channels: int = 16
+    """Up to this many channels, the fused kernel is used."""
 
-    search_space: ClassVar = {"channels_first": _CHANNELS_FIRST, "warps": (2, 4, 8), "channels_last": _CHANNELS_LAST}
+    search_space: ClassVar = {
+        "channels_first": _CHANNELS_FIRST,
+        "warps": (2, 4, 8),
+        "channels_last": _CHANNELS_LAST,
+        "max_fused_channels": (4, 16, 64),
+    }
 
 
 @CudaSchedule.program(PoolRois)
 def pool_rois(request: PoolRois, schedule: CudaSchedule) -> te.Tensor:
     config = schedule.config(RoiAlignConfig)
     strides = request.pyramid.levels[0].strides
+    boxes, channels, *_ = request.shape
+    is_fused = tirx.any(channels <= config.max_fused_channels, max_boxes(request) < boxes)
     with ir.Program("roi_align") as program:
         pooled = program.array("pooled", request.shape, request.dtype)
-        pooling = _Pooling(request, pooled, Terms(program, request, schedule))
         with ir.cases() as case:
-            with case(strides.channel < strides.column):
-                _pool_channels_last(pooling, config.channels_last)
+            with case(is_fused):
+                pool_fused(request, pooled, schedule)
             with case():
-                _pool_channels_first(pooling, config.channels_first, config.warps)
+                terms = Terms(program, request, schedule, select(is_fused, 0, boxes), Span(0, boxes))
+                pooling = _Pooling(request, pooled, terms)
+                with ir.cases() as layout:
+                    with layout(strides.channel < strides.column):
+                        _pool_channels_last(pooling, config.channels_last)
+                    with layout():
+                        _pool_channels_first(pooling, config.channels_first, config.warps)
     return pooled.tensor
 
 
