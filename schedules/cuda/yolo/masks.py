@@ -1,8 +1,10 @@
 """Prototype masks in one fused launch with no scratch memory: the linear combination, upsampling and cropping.
 
 A block clears a band of one mask's rows, at the speed of a memset. Where the band meets the box, it computes the logits
-under that part into shared memory, and its warps then go down strips of 32 columns and set the pixels. If those logits
-do not fit, as when a mask is smaller than its prototypes, each pixel computes its own four.
+under that part into shared memory, and its warps then go down strips of 32 columns and set the pixels.
+
+That suits masks that are much larger than their prototypes, where writing them is most of the work. For other masks,
+and where a band's logits might not fit, `mask_tiles.py` does the work instead.
 """
 
 from typing import ClassVar
@@ -11,13 +13,15 @@ import attrs
 from tvm import te, tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, dtype_of
+from tvm_vision.language.expr import Expr, dtype_of, product
+from tvm_vision.ops.images.placement import Pair
 from tvm_vision.ops.images.sampling import Span, Tap
 from tvm_vision.ops.yolo.masks import Axis, Masks
 
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.memory import clear
 from ..schedule import CudaSchedule
+from .mask_tiles import draw_tiles
 
 
 @attrs.frozen
@@ -32,6 +36,8 @@ class MasksConfig:
     """How many prototypes a thread reads before it adds any."""
     capacity: int = 4096
     """The logits that shared memory holds: 16 KiB of float32, so that several blocks fit a multiprocessor."""
+    max_tiled_zoom: int = 2
+    """Masks with up to this many rows for each row of the prototypes are drawn in tiles."""
 
     search_space: ClassVar = {
         "threads": (128, 256),
@@ -39,32 +45,52 @@ class MasksConfig:
         "rows_per_block": (16, 32, 64),
         "rows_per_warp": (8, 16),
         "in_flight": (8, 16, 32),
+        "max_tiled_zoom": (1, 2, 4),
     }
 
 
 @CudaSchedule.program(Masks)
 def masks(request: Masks, schedule: CudaSchedule) -> te.Tensor:
     config = schedule.config(MasksConfig)
-    width, height = request.size
     with ir.Program("masks") as program:
         result = program.array("masks", request.shape, "bool")
         placement = request.placement(ir.host_let)
-        bands = ir.host_let(tirx.ceildiv(height, config.rows_per_block))
-        with kernel(request.count * bands, config.threads, config.resident) as block:
-            mask = request.locate(ir.let(block.index // bands))
-            top = ir.let(block.index % bands * config.rows_per_block)
-            bottom = ir.let(tirx.min(top + config.rows_per_block, height))
-            clear(block, result[*mask, top, 0], ir.let((bottom - top) * width))
-            columns, rows = request.axes(mask, placement)
-            box_rows = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))
-            with ir.when(tirx.all(box_rows.size > 0, columns.pixels.size > 0)):
-                _Band(block, config, request, mask, columns, rows._replace(pixels=box_rows)).draw(result)
+        with ir.cases() as case:
+            with case(_suits_bands(request, placement, config)):
+                _draw_bands(request, result, placement, config)
+            with case():
+                draw_tiles(request, result, placement, schedule)
     return result.tensor
+
+
+def _suits_bands(request: Masks, placement: tuple[Pair, Pair], config: MasksConfig) -> Expr:
+    """Whether the masks are upsampled enough, and the logits under a whole band are sure to fit shared memory."""
+    *_, height, width = request.prototypes.shape
+    covered_rows = tirx.ceildiv(product(height, placement[1].height), tirx.max(product(request.input_size.height), 1))
+    cells = ir.host_let(covered_rows)
+    pixels = tirx.max(product(request.size.height), 1)
+    # Interpolation reads up to two more rows. The rest of the margin is for the rounding of positions.
+    band_rows = cells * config.rows_per_block // pixels + 4 + (height >> 20)
+    return tirx.all(pixels > cells * config.max_tiled_zoom, band_rows * width <= config.capacity)
+
+
+def _draw_bands(request: Masks, result: ir.Array, placement: tuple[Pair, Pair], config: MasksConfig) -> None:
+    width, height = request.size
+    bands = ir.host_let(tirx.ceildiv(height, config.rows_per_block))
+    with kernel(request.count * bands, config.threads, config.resident) as block:
+        mask = request.locate(ir.let(block.index // bands))
+        top = ir.let(block.index % bands * config.rows_per_block)
+        bottom = ir.let(tirx.min(top + config.rows_per_block, height))
+        clear(block, result[*mask, top, 0], ir.let((bottom - top) * width))
+        columns, rows = request.axes(mask, placement)
+        box_rows = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))
+        with ir.when(tirx.all(box_rows.size > 0, columns.pixels.size > 0)):
+            _Band(block, config, request, mask, columns, rows._replace(pixels=box_rows)).draw(result)
 
 
 @attrs.frozen(eq=False)
 class _Band:
-    """The part of a band that is inside the box. Each way of drawing has a barrier after the clearing."""
+    """The part of a band that is inside the box."""
 
     block: Block
     config: MasksConfig
@@ -74,14 +100,8 @@ class _Band:
     rows: Axis
 
     def draw(self, result: ir.Array) -> None:
+        """Its barrier also orders these writes after the clearing."""
         across, down = self.columns.cells_read(), self.rows.cells_read()
-        with ir.cases() as case:
-            with case(across.size * down.size <= self.config.capacity):
-                self._from_shared_memory(result, across, down)
-            with case():
-                self._directly(result)
-
-    def _from_shared_memory(self, result: ir.Array, across: Span, down: Span) -> None:
         block = self.block
         config = self.config
         columns, rows = self.columns, self.rows
@@ -91,7 +111,7 @@ class _Band:
         lows = block.shared("lows", config.rows_per_block, "int32")
         weights = block.shared("weights", config.rows_per_block, dtype)
         for i in block.strided(down.size * pitch):
-            logits[i] = self._logit(ir.let(down.first + i // pitch), ir.let(across.first + i % pitch), config.in_flight)
+            logits[i] = self._logit(ir.let(down.first + i // pitch), ir.let(across.first + i % pitch))
         with ir.when(block.thread < rows.pixels.size):
             lows[block.thread], _, weights[block.thread] = rows.tap(rows.pixels.first + block.thread)
         block.sync()
@@ -114,21 +134,14 @@ class _Band:
                     row = Tap(upper.value, lower.value, ir.let(weights[i]))
                     result[*self.mask, rows.pixels.first + i, x] = row.blend(lambda value: value) > 0
 
-    def _directly(self, result: ir.Array) -> None:
-        columns, rows = self.columns, self.rows
-        self.block.sync()
-        for y in ir.loop(rows.pixels.first + self.block.warp, rows.pixels.stop, self.block.warps):
-            for x in ir.loop(columns.pixels.first + self.block.lane, columns.pixels.stop, WARP):
-                row, column = rows.tap(y), columns.tap(x)
-                result[*self.mask, y, x] = row.blend(lambda i: column.blend(lambda j: self._logit(i, j))) > 0
-
-    def _logit(self, y: Expr, x: Expr, in_flight: int = 1) -> Expr:
+    def _logit(self, y: Expr, x: Expr) -> Expr:
+        in_flight = self.config.in_flight
         request = self.request
         total = ir.variable(0, dtype_of(self.rows.scale))
         planes = request.prototypes.shape[-3]
         with ir.when(tirx.all(self.rows.cells.holds(y), self.columns.cells.holds(x))):
-            grouped = planes - planes % in_flight if in_flight > 1 else 0
-            for first in ir.loop(0, grouped, in_flight) if in_flight > 1 else ():
+            grouped = planes - planes % in_flight
+            for first in ir.loop(0, grouped, in_flight):
                 for i in ir.unroll(in_flight):
                     total.value += request.term(self.mask, first + i, y, x)
             for p in ir.loop(grouped, planes):
