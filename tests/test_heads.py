@@ -153,6 +153,14 @@ def test_keypoints_of_wild_boxes_and_maps(once, rng):
     assert once.check("heatmap_keypoints", heatmaps[:0], boxes[:0]).shape == (0, 3, 3)
 
 
+def test_keypoints_of_a_large_box_among_many(on, rng):
+    """Its warps each take several tiles, and equal peaks lie in different ones."""
+    heatmaps = rng.standard_normal((30, 17, 4, 4), "float32")
+    heatmaps[0, 0] = 0
+    boxes = np.float32([[0, 0, 390, 200], *[[1, 1, 3, 3]] * 29])
+    assert on.check("heatmap_keypoints", heatmaps, boxes)[0, 0].tolist() == [0.5, 0.5, 0]
+
+
 def test_wrong_arguments_are_named(rng):
     logits, deltas, anchors, sizes = fpn_outputs(rng, 2, 24, 16)
     head, (dense, options) = box_head_outputs(rng, 2, 5, 3), dense_call(rng, "retinanet")

@@ -1,62 +1,31 @@
 """Keypoint R-CNN's heatmap decoding: the argmax of each heatmap after bicubic upsampling to the size of its box.
 
-The upsampled map is never stored. Its columns are interleaved among `_SEARCHES` partial argmaxes, and a second stage
-reduces those.
+The upsampled map is never stored. Its pixels are divided among partial argmaxes, and a second stage reduces those.
 """
 
+import math
+
+import attrs
 from tvm import te, tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
-from tvm_vision.language.expr import Expr, bits_of, cast, compute_type, select
+from tvm_vision.language.definition import Inputs, Let, Request, Results, Schedule, register
+from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, select
 from tvm_vision.language.tabulate import Tabulate
 
 from ..boxes.boxes import Box
+from ..images.sampling import Span
 from ..sort.keys import ascending_key, precedes
 
 _SEARCHES = 128
-"""A heuristic: four warps for each heatmap."""
+"""A heuristic: how many partial argmaxes share a heatmap's columns, on a target with no program of its own."""
 _MAX_PIXELS = 4096
 """The limit on one side of a box, which bounds the time that a huge box can take."""
 _CUBIC_A = -0.75
 """The free parameter of the cubic kernel, as PyTorch and OpenCV set it."""
 
 
-@register
-def heatmap_keypoints(
-    inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", box_dtype: str = "float32"
-) -> Results:
-    compute_dtype = compute_type(dtype, box_dtype)
-    heatmaps = inputs.tensor("heatmaps", ["n", "points", "height", "width"], dtype)
-    n, points, height, width = heatmaps.shape
-    boxes = inputs.tensor("boxes", [n, 4], box_dtype)
-    inputs.require(height * width > 0, "heatmaps: expected at least 1 x 1 values, got {} x {}", height, width)
-
-    def axes(i: Expr) -> tuple[_Axis, _Axis]:
-        box = Box(*(ir.let(cast(corner, compute_dtype)) for corner in Box.at(boxes, i)))
-        return _Axis(box.x1, box.x2, width, compute_dtype), _Axis(box.y1, box.y2, height, compute_dtype)
-
-    def search(_: Let, i: Expr, point: Expr, first: Expr) -> dict[str, Expr]:
-        across, down = axes(i)
-        peak = _Peak(compute_dtype)
-        for x in ir.loop(first, across.pixels, _SEARCHES):
-            _search_column(heatmaps, (i, point), across, down, x, peak)
-        return {"heights": peak.value.value, "places": peak.position.value}
-
-    maxima, positions = schedule(Tabulate((n, points, _SEARCHES), search)).values()
-
-    def keypoint(_: Let, i: Expr, point: Expr) -> dict[str, Expr]:
-        across, down = axes(i)
-        peak = _Peak(compute_dtype)
-        for number in ir.loop(tirx.min(across.pixels, _SEARCHES)):
-            peak.update(ir.let(maxima[i, point, number]), ir.let(positions[i, point, number]))
-        y, x = peak.position.value // across.pixels, peak.position.value % across.pixels
-        return {"keypoints": (across.center(x), down.center(y), peak.value.value)}
-
-    return schedule(Tabulate((n, points), keypoint))
-
-
-class _Axis:
+class Axis:
     """One side of a box, divided into whole pixels, and the number of heatmap `cells` along it."""
 
     def __init__(self, start: Expr, stop: Expr, cells: Expr, dtype: str) -> None:
@@ -87,13 +56,13 @@ class _Axis:
         return tirx.min(tirx.max(cell, 0), self._cells - 1)
 
 
-class _Peak:
+class Peak:
     """A running argmax. Ties go to the lowest position."""
 
     def __init__(self, dtype: str) -> None:
-        self.value = ir.variable(0, dtype)
-        self.position = ir.variable(0)
-        self._key = ir.variable(0, f"uint{bits_of(dtype)}")
+        self.value = ir.variable(-math.inf, dtype)
+        self.position = ir.variable(_MAX_PIXELS**2)
+        self._key = ir.variable(ascending_key(self.value.value))
 
     def update(self, value: Expr, position: Expr) -> None:
         key = ir.let(ascending_key(value))
@@ -103,22 +72,82 @@ class _Peak:
             self.position.value = position
 
 
-def _search_column(
-    heatmaps: te.Tensor, which: tuple[Expr, Expr], across: _Axis, down: _Axis, x: Expr, peak: _Peak
-) -> None:
-    """Caches four heatmap rows, interpolated at x, for as long as the pixels lie between the same rows."""
-    left, column_weights = across.taps(x)
-    columns = [ir.let(across.clamped(left + k)) for k in range(4)]
-    cached = ir.local("held", 4, across.dtype)
-    cached_top = ir.variable(-3)
-    for y in ir.loop(down.pixels):
-        top, row_weights = down.taps(y)
-        with ir.when(top != cached_top.value):
-            cached_top.value = top
-            for k in ir.unroll(4):
-                row = ir.let(down.clamped(top + k))
-                cached[k] = _dot([cast(heatmaps[*which, row, c], across.dtype) for c in columns], column_weights)
-        peak.update(ir.let(_dot([cached[k] for k in range(4)], row_weights)), y * across.pixels + x)
+class UpsampledMap:
+    """In a program: one heatmap at the size of its box. Positions count its pixels in row-major order."""
+
+    def __init__(self, request: "HeatmapPeaks", i: Expr, point: Expr) -> None:
+        *_, height, width = request.heatmaps.shape
+        box = Box(*(ir.let(cast(corner, request.dtype)) for corner in Box.at(request.boxes, i)))
+        self.across = Axis(box.x1, box.x2, width, request.dtype)
+        self.down = Axis(box.y1, box.y2, height, request.dtype)
+        self._cell = lambda y, x: cast(request.heatmaps[i, point, y, x], request.dtype)
+
+    def search_column(self, x: Expr, rows: Span, peak: Peak) -> None:
+        """Caches four heatmap rows, interpolated at x, for as long as the pixels lie between the same rows."""
+        across, down = self.across, self.down
+        left, column_weights = across.taps(x)
+        columns = [ir.let(across.clamped(left + k)) for k in range(4)]
+        cached = ir.local("cached", 4, across.dtype)
+        cached_top = ir.variable(-3)
+        for y in ir.loop(*rows):
+            top, row_weights = down.taps(y)
+            with ir.when(top != cached_top.value):
+                cached_top.value = top
+                for k in ir.unroll(4):
+                    row = ir.let(down.clamped(top + k))
+                    cached[k] = _dot([self._cell(row, column) for column in columns], column_weights)
+            peak.update(ir.let(_dot([cached[k] for k in range(4)], row_weights)), y * across.pixels + x)
+
+    def keypoint(self, peak: Peak) -> tuple[Expr, Expr, Expr]:
+        """The peak's x and y in the image, and its value."""
+        y, x = peak.position.value // self.across.pixels, peak.position.value % self.across.pixels
+        return self.across.center(x), self.down.center(y), peak.value.value
+
+
+@attrs.frozen(eq=False)
+class HeatmapPeaks(Request[te.Tensor]):
+    """[K, P, 3]: the `keypoint` of each heatmap."""
+
+    heatmaps: te.Tensor
+    """[K, P, H, W]"""
+    boxes: te.Tensor
+    """[K, 4]"""
+
+    @property
+    def dtype(self) -> str:
+        return compute_type(dtype_of(self.heatmaps), dtype_of(self.boxes))
+
+    def compute(self, schedule: Schedule) -> te.Tensor:
+        n, points, *_ = self.heatmaps.shape
+
+        def search(_: Let, i: Expr, point: Expr, first: Expr) -> dict[str, Expr]:
+            heatmap = UpsampledMap(self, i, point)
+            peak = Peak(self.dtype)
+            for x in ir.loop(first, heatmap.across.pixels, _SEARCHES):
+                heatmap.search_column(x, Span(0, heatmap.down.pixels), peak)
+            return {"maxima": peak.value.value, "positions": peak.position.value}
+
+        maxima, positions = schedule(Tabulate((n, points, _SEARCHES), search)).values()
+
+        def reduce(_: Let, i: Expr, point: Expr) -> dict[str, Expr]:
+            heatmap = UpsampledMap(self, i, point)
+            peak = Peak(self.dtype)
+            for number in ir.loop(tirx.min(heatmap.across.pixels, _SEARCHES)):
+                peak.update(ir.let(maxima[i, point, number]), ir.let(positions[i, point, number]))
+            return {"keypoints": heatmap.keypoint(peak)}
+
+        return schedule(Tabulate((n, points), reduce))["keypoints"]
+
+
+@register
+def heatmap_keypoints(
+    inputs: Inputs, schedule: Schedule, *, dtype: str = "float32", box_dtype: str = "float32"
+) -> Results:
+    heatmaps = inputs.tensor("heatmaps", ["n", "points", "height", "width"], dtype)
+    n, _, height, width = heatmaps.shape
+    boxes = inputs.tensor("boxes", [n, 4], box_dtype)
+    inputs.require(height * width > 0, "heatmaps: expected at least 1 x 1 values, got {} x {}", height, width)
+    return {"keypoints": schedule(HeatmapPeaks(heatmaps, boxes))}
 
 
 def _dot(values: list[Expr], weights: list[Expr]) -> Expr:
