@@ -87,6 +87,26 @@ def _prototype_masks() -> Workload:
     return Workload(name, make, partial(run, tv), _same_as_reference(run), {"torch": _torch_masks})
 
 
+def _whole_image_masks() -> Workload:
+    """At the prototypes' own size, PyTorch needs no interpolation."""
+    size = 160, 160
+
+    def run(library: Any, coefficients: Any, planes: Any, boxes: Any) -> Any:
+        return library.prototype_masks(coefficients, planes, boxes, size)
+
+    def theirs(coefficients: Tensor, planes: Tensor, boxes: Tensor) -> Tensor:
+        """It does not crop, since these boxes leave nothing out."""
+        return torch.tensordot(coefficients, planes, 1) > 0
+
+    def make() -> tuple[Tensor, ...]:
+        rng = seeded()
+        boxes = np.tile(np.array([0, 0, *size], "float32"), (100, 1))
+        return on_gpu(rng.standard_normal((100, 32), "float32"), prototypes(rng, 32, *size), boxes)
+
+    name = "prototype masks 100 of the whole image to 160x160"
+    return Workload(name, make, partial(run, tv), _same_as_reference(run), {"torch, no cropping": theirs})
+
+
 def _output(classes: int, extras: int = 0, low: float = 0, high: float = 1) -> tuple[Tensor]:
     """[1, 4+C+extras, 8400], where ten rows see each of twenty objects."""
     rng = seeded()
@@ -188,6 +208,7 @@ def _one_call(function: str, make: Callable[[], Any], baselines: dict[str, Any],
 WORKLOADS = [
     *map(_letterbox, (1, 8)),
     _prototype_masks(),
+    _whole_image_masks(),
     _one_call("yolov8_detect", partial(_output, 80), {"torch+torchvision": _torch_detect}, multi_label=False),
     _one_call(
         "yolov8_segment",

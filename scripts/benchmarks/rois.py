@@ -1,11 +1,12 @@
-"""RoIAlign and pasted masks, at the sizes of torchvision's Mask R-CNN."""
+"""RoIAlign, pasted masks and keypoints, at the sizes of torchvision's R-CNNs, and RoIAlign as a way to crop images."""
 
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
-from torchvision.models.detection.roi_heads import paste_masks_in_image
+from torchvision.models.detection.roi_heads import heatmaps_to_keypoints, paste_masks_in_image
 
 import tvm_vision as tv
 from tvm_vision.selfcheck.samples import scores
@@ -17,6 +18,7 @@ _WIDTH = 1216
 _HEIGHT = 800
 _CHANNELS = 256
 _SAMPLES = 2
+_FRAME_4K = 1, 3, 2160, 3840
 _TOLERANCE = {torch.float32: 5e-4, torch.float16: 3e-3}
 """torchvision's CUDA code fuses the steps of a sample's position, which moves it by a last digit."""
 
@@ -70,6 +72,55 @@ def _single_level() -> Workload:
     )
 
 
+def _squares(n: int, sides: tuple[float, float], width: int, height: int) -> np.ndarray:
+    """[n, 4] within an image, with sides in a range."""
+    rng = seeded()
+    side = rng.uniform(*sides, (n, 1))
+    corner = rng.random((n, 2)) * ([width, height] - side)
+    return np.hstack([corner, corner + side]).astype("float32")
+
+
+def _crops(
+    name: str,
+    shape: tuple[int, int, int, int],
+    n: int,
+    sides: tuple[float, float],
+    output_size: int,
+    layout: torch.memory_format = torch.contiguous_format,
+) -> Workload:
+    """Adaptive sampling of a few large planes. A last digit of a position is worth more at these coordinates."""
+    batch, _, height, width = shape
+    theirs = partial(torchvision.ops.roi_align, output_size=output_size)
+
+    def make() -> tuple[torch.Tensor, ...]:
+        boxes = np.insert(_squares(n, sides, width, height), 0, np.arange(n) % batch, axis=1)
+        return _noise(*shape).contiguous(memory_format=layout), *on_gpu(boxes)
+
+    return Workload(
+        f"roi_align {name}",
+        make,
+        partial(tv.roi_align, output_size=output_size),
+        lambda found, *inputs: torch.testing.assert_close(found, theirs(*inputs), rtol=0, atol=5e-3),
+        {"torchvision": theirs},
+    )
+
+
+def _keypoints(n: int, sides: tuple[float, float], name: str) -> Workload:
+    def check(found: torch.Tensor, heatmaps: torch.Tensor, boxes: torch.Tensor) -> None:
+        """Neighboring pixels can be within rounding of each other, so a peak may move by one."""
+        points, heights = heatmaps_to_keypoints(heatmaps, boxes)
+        torch.testing.assert_close(found[..., :2], points[..., :2], rtol=0, atol=1.01)
+        _require_close(found[..., 2], heights)
+
+    return Workload(
+        f"heatmap_keypoints {name}",
+        lambda: (_noise(n, 17, 56, 56), *on_gpu(_squares(n, sides, _WIDTH, _HEIGHT))),
+        tv.heatmap_keypoints,
+        check,
+        {"torchvision": heatmaps_to_keypoints},
+    )
+
+
 def _paste(n: int) -> Workload:
     def theirs(masks: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
         return paste_masks_in_image(masks[:, None], boxes, (_HEIGHT, _WIDTH))[:, 0]
@@ -90,5 +141,10 @@ WORKLOADS = [
     *(_multiscale(1000, 7, dtype, 1, channels_last=True) for dtype in _TYPES),
     *(_multiscale(100, 14, dtype, 1) for dtype in _TYPES),
     _single_level(),
+    _crops("512 of 200 px at 28x28, 1 channel", (16, 1, _HEIGHT, _WIDTH), 512, (200, 200), 28),
+    _crops("64 crops at 224x224 of 4K, channels-last", _FRAME_4K, 64, (100, 800), 224, torch.channels_last),
+    _crops("20000 of 8 px at 7x7 of 4K", _FRAME_4K, 20000, (8, 8), 7),
     _paste(100),
+    _keypoints(1, (750, 750), "1 box of 750 px"),
+    _keypoints(100, (30, 300), "100 boxes of 30 to 300 px"),
 ]
