@@ -169,7 +169,7 @@ def declare_features(
     return features, Strides(*inputs.strides[name + suffix])
 
 
-def _boxes(inputs: Inputs, batch: Expr, dtype: str, lists: int, padded: bool) -> BoxSource:
+def declare_boxes(inputs: Inputs, batch: Expr, dtype: str, lists: int, padded: bool) -> BoxSource:
     if not lists:
         boxes = inputs.tensor("boxes", ["batch", "k", 4] if padded else ["k", 5], dtype, "strided")
         return BoxSource([boxes], boxes.shape[0] * boxes.shape[1] if padded else boxes.shape[0])
@@ -198,7 +198,7 @@ def roi_align(
 ) -> Results:
     """Boxes are [K, 5], or [B, K, 4] if `padded`, or `lists` arrays [K, 4], of which `lists_used` are read."""
     features, strides = declare_features(inputs, "input", dtype)
-    boxes = _boxes(inputs, features.shape[0], box_dtype, lists, padded)
+    boxes = declare_boxes(inputs, features.shape[0], box_dtype, lists, padded)
     level = Level(features, strides, inputs.scalar("spatial_scale", compute_type(dtype)))
     return pool_rois(inputs, schedule, Pyramid([level]), boxes)
 
@@ -216,7 +216,7 @@ def multiscale_roi_align(
 ) -> Results:
     """Boxes are as in `roi_align`. `second_area` and `last_level` are those of a `Pyramid`."""
     maps = [declare_features(inputs, "features", dtype, str(i), f"features[{i}]") for i in range(levels)]
-    boxes = _boxes(inputs, maps[0][0].shape[0], box_dtype, lists, padded)
+    boxes = declare_boxes(inputs, maps[0][0].shape[0], box_dtype, lists, padded)
     compute_dtype = compute_type(dtype)
     scaled = [Level(*features, inputs.scalar(f"scale{i}", compute_dtype)) for i, features in enumerate(maps)]
     pyramid = Pyramid(scaled, inputs.scalar("second_area", compute_dtype), inputs.count("last_level"))
