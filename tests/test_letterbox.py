@@ -57,6 +57,12 @@ def test_a_gray_image_fills_three_normalized_planes(once, rng):
     once.check("letterbox", images, (64, 48), std=np.float32(STD), swap_rb=False)
 
 
+def test_bgra_loses_its_alpha(once, rng):
+    image = rng.integers(256, size=(40, 50, 4), dtype="uint8")
+    found = once.check("letterbox", image, (75, 70), mean=MEAN, std=STD)
+    np.testing.assert_array_equal(found, tv.reference.letterbox(image[..., :3], (75, 70), mean=MEAN, std=STD))
+
+
 def test_bgra_to_gray_is_opencvs(once, rng):
     image = rng.integers(256, size=(40, 50, 4), dtype="uint8")
     for swap_rb, code in ((True, cv2.COLOR_BGRA2GRAY), (False, cv2.COLOR_RGBA2GRAY)):

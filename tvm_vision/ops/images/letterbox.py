@@ -76,21 +76,32 @@ class Letterbox(Request[te.Tensor]):
         plane = select(self.swap_rb != 0, self.planes - 1 - cast(color, "int32"), color)
         result[b, plane, y, x] = self.normalized(level, plane)
 
+    def pad_row(self, result: ir.Array, source: Source, b: Expr, y: Expr) -> None:
+        """In a program: fills the part of a row that lies to the left and to the right of the image, or all of it."""
+        columns = source.columns
+        stop = ir.let(columns.start + select(source.rows.covers(y), columns.size, 0))
+        for plane in ir.loop(self.planes):
+            border = ir.let(cast(self.normalized(self.pad, plane), self.dtype))
+            for span in ((0, columns.start), (stop, self.size.width)):
+                for x in ir.loop(*span):
+                    result[b, plane, y, x] = border
+
+    def resize_row(self, result: ir.Array, source: Source, b: Expr, y: Expr) -> None:
+        """In a program: fills the rest of a row that the image covers."""
+        row, columns = self.filter.taps(source.rows, y), source.columns
+        for x in ir.loop(columns.start, columns.start + columns.size):
+            for color, level in enumerate(self.levels(source, row, self.filter.taps(columns, x))):
+                self.store(result, b, color, y, x, level)
+
     def compute(self, schedule: Schedule) -> te.Tensor:
         with ir.Program("letterbox") as program:
             result = program.array("input", self.shape, self.dtype)
             for task in schedule.each(self.count * self.size.height):
                 b, y = ir.let(task // self.size.height), ir.let(task % self.size.height)
-                for plane in ir.loop(self.planes):
-                    border = ir.let(cast(self.normalized(self.pad, plane), self.dtype))
-                    for x in ir.loop(self.size.width):
-                        result[b, plane, y, x] = border
                 source = self.source(b, None)
-                row, columns = self.filter.taps(source.rows, y), source.columns
+                self.pad_row(result, source, b, y)
                 with ir.when(source.rows.covers(y)):
-                    for x in ir.loop(columns.start, columns.start + columns.size):
-                        for color, level in enumerate(self.levels(source, row, self.filter.taps(columns, x))):
-                            self.store(result, b, color, y, x, level)
+                    self.resize_row(result, source, b, y)
         return result.tensor
 
     def _axes(self, size: Pair, let: Let) -> tuple[Axis, Axis]:

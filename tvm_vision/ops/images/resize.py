@@ -59,6 +59,10 @@ class Source(NamedTuple):
         return total + (1 << _GRAY_BITS - 1) >> _GRAY_BITS
 
 
+class Pixels(Protocol):
+    def level(self, y: Expr, x: Expr, color: Expr) -> Expr: ...
+
+
 class Filter(Protocol):
     """A way of resizing. Its methods are for use in a program."""
 
@@ -69,11 +73,11 @@ class Filter(Protocol):
     def taps(self, axis: Axis, i: Expr) -> Any:
         """The image's pixels that the input's pixel i is made from, along one axis."""
 
-    def levels(self, source: Source, row: Any, column: Any, colors: int) -> list[Expr]:
+    def levels(self, source: Pixels, row: Any, column: Any, colors: int) -> list[Expr]:
         """A resized pixel's value in each color, from the `taps` of its row and its column."""
 
 
-class _Neighbors(NamedTuple):
+class Neighbors(NamedTuple):
     """The two pixels that a resized one lies between, and the second's weight out of 2048."""
 
     low: Expr
@@ -89,15 +93,15 @@ class Linear:
 
     dtype = "int32"
 
-    def taps(self, axis: Axis, i: Expr) -> _Neighbors:
+    def taps(self, axis: Axis, i: Expr) -> Neighbors:
         position = ir.let(tirx.max(axis.center(i) - cast(_HALF, "int64"), 0))
         low = ir.let(cast(position >> POSITION_BITS, "int32"))
         finer = cast(cast(position, "uint32") >> POSITION_BITS - _WEIGHT_BITS - 1, "int32")
         weight = ir.let(finer + 1 >> 1)
         # A pixel that has no weight is not fetched.
-        return _Neighbors(low, ir.let(tirx.min(low + tirx.min(weight, 1), axis.length - 1)), weight)
+        return Neighbors(low, ir.let(tirx.min(low + tirx.min(weight, 1), axis.length - 1)), weight)
 
-    def levels(self, source: Source, row: _Neighbors, column: _Neighbors, colors: int) -> list[Expr]:
+    def levels(self, source: Pixels, row: Neighbors, column: Neighbors, colors: int) -> list[Expr]:
         def line(y: Expr, color: int) -> Expr:
             return column.blend(lambda x, weight: source.level(y, x, color) * weight)
 
@@ -137,7 +141,7 @@ class Antialiased(NamedTuple):
         fields = cast(first, "int32"), cast(stop - first, "int32"), offset, cast(radius, self.dtype) * unit
         return _Triangle(*map(ir.let, fields))
 
-    def levels(self, source: Source, row: _Triangle, column: _Triangle, colors: int) -> list[Expr]:
+    def levels(self, source: Pixels, row: _Triangle, column: _Triangle, colors: int) -> list[Expr]:
         """A channel of ones is filtered along with the colors, which gives the sum of the weights."""
 
         def line(y: Expr) -> list[Expr]:
