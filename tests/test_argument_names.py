@@ -31,6 +31,7 @@ OTHER_NAMES = {
     "scale_xy": r"scale_xy\d*",
     "images": r"images|image\d+",
     "multiscale_roi_align.scales": "scale{}|second_area|last_level",
+    "roi_align_backward.scales": "scale{}|second_area|last_level",
     "proposal.scales": "anchors",
     "proposal.ratios": "anchors",
     "proposal.feature_stride": "feature_stride|anchors",

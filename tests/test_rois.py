@@ -242,15 +242,9 @@ def test_bad_input_is_named(message):
         REFUSED[message]()
 
 
-def test_a_gradient_is_refused():
-    x, box = torch.ones(1, 1, 4, 4, requires_grad=True), torch.tensor(BOX)
-    for name, call in {
-        "input": lambda: tv.roi_align(x, box, 2),
-        "features": lambda: tv.multiscale_roi_align([x.detach(), x], box, 2, [1, 0.5]),
-        "masks": lambda: tv.paste_masks(x[0], box[:, 1:], (9, 9)),
-    }.items():
-        with pytest.raises(ValueError, match=f"{name}: requires a gradient"):
-            call()
+def test_pasting_refuses_a_gradient():
+    with pytest.raises(ValueError, match="masks: requires a gradient"):
+        tv.paste_masks(torch.ones(1, 4, 4, requires_grad=True), torch.tensor(BOX[:, 1:]), (9, 9))
 
 
 def test_a_list_of_boxes_of_any_lengths_is_traced(rng):

@@ -1,14 +1,15 @@
 """The public names. Each operator is its function from `api`, which steps aside when PyTorch has to see the call."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from .api import OPERATORS
 from .api.cascade.detect import PackedCascade
 from .api.cascade.haar import haar_feature_set
+from .api.checks import needs_gradient
 from .api.hog.params import HogParams
+from .api.kinds import is_differentiable
 from .api.untraced import has_mode, is_compiling, is_jit_tracing, is_making_fx
 from .compiler.tools import BuildError
 from .detect.cascade import Cascade, cascade_detect
@@ -45,7 +46,7 @@ __all__ += list(OPERATORS)
 def _visible_to_pytorch(function: Callable[..., Any]) -> Callable[..., Any]:
     """A direct call takes a fraction of the dispatcher's time, so it is made unless something watches or needs more."""
     name, first_name = function.__name__, function.__code__.co_varnames[0]
-    has_gradient = function.__annotations__["return"] is Sorted
+    has_gradient = is_differentiable(function)
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -53,11 +54,7 @@ def _visible_to_pytorch(function: Callable[..., Any]) -> Callable[..., Any]:
             is_compiling()
             or is_jit_tracing()
             or (has_mode(None) and is_making_fx())
-            or (
-                has_gradient
-                and getattr(arguments[0] if arguments else options.get(first_name), "requires_grad", False)
-                and sys.modules["torch"].is_grad_enabled()
-            )
+            or (has_gradient and needs_gradient(arguments[0] if arguments else options.get(first_name)))
         ):
             try:
                 return function(*arguments, **options)

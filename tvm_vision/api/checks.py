@@ -49,11 +49,18 @@ def tensor(place: Place, name: str, array: Array, dtypes: Collection[str], *shap
     return array, dtype
 
 
+def needs_gradient(array: Array) -> bool:
+    """Whether autograd is on and tracks an array, or any array of a list."""
+    for item in array if isinstance(array, (list, tuple)) else (array,):
+        if getattr(item, "requires_grad", False):
+            return sys.modules["torch"].is_grad_enabled()
+    return False
+
+
 def detached(name: str, array: Array) -> None:
     """Refuses an input that requires a gradient, for an operator that is not differentiable. It also takes lists."""
-    for item in array if isinstance(array, (list, tuple)) else (array,):
-        if getattr(item, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-            raise ValueError(f"{name}: requires a gradient, but this is not differentiable; detach it or use no_grad()")
+    if needs_gradient(array):
+        raise ValueError(f"{name}: requires a gradient, but this is not differentiable; detach it or use no_grad()")
 
 
 def is_symbol(value: Any) -> bool:

@@ -12,8 +12,9 @@ from tvm_vision.api import OPERATORS, checks
 from tvm_vision.api.graph import first_leaf, map_leaves
 from tvm_vision.api.kinds import Trimmed
 from tvm_vision.api.untraced import refuse_frozen
-from tvm_vision.results import Rescored, Sorted
+from tvm_vision.results import Rescored
 
+from .gradients import FORMULAS
 from .schema import Schema
 from .shapes import ShapePlace
 
@@ -33,10 +34,13 @@ def dispatch(name: str, function: Callable[..., Any], arguments: tuple[Any, ...]
     for key in schema.detached:
         checks.detached(key, given.get(key))
     values = schema.to_schema(given, first.device)
-    if schema.results is not Sorted:
-        values = {key: map_leaves(_detached, value) for key, value in values.items()}
+    values = {
+        key: value if key == schema.differentiable else map_leaves(_detached, value) for key, value in values.items()
+    }
     results = getattr(torch.ops.tvm_vision, name).default(**values)
-    return schema.results(*results) if schema.is_named else results
+    if schema.is_named:
+        return schema.results(*results)
+    return tuple(results) if schema.is_list else results
 
 
 def _check_jit_trace(name: str, schema: Schema, given: dict[str, Any]) -> None:
@@ -84,17 +88,14 @@ def _trace(kind: type[ShapePlace], name: str, arguments: tuple[Any, ...], named:
     return tuple(results) if isinstance(results, tuple) else results
 
 
-def _remember_order(name: str, ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    given = _SCHEMAS[name].from_schema(inputs, {})
-    ctx.shape = given["x"].shape
-    ctx.axis = given["axis"] if given["dim"] is None else given["dim"]
-    ctx.save_for_backward(output[1])
+def _remember(name: str, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    FORMULAS[name].remember(ctx, _SCHEMAS[name].from_schema(inputs, {}), output)
 
 
-def _unsort(ctx: Any, gradient: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
-    """Each value's gradient goes back to where the value came from."""
-    spread = gradient.new_zeros(ctx.shape).scatter(ctx.axis, ctx.saved_tensors[0].long(), gradient)
-    return spread, *[None] * (len(ctx.needs_input_grad) - 1)
+def _backward(name: str, ctx: Any, gradient: torch.Tensor, *_: Any) -> tuple[Any, ...]:
+    """PyTorch wants a None for each other argument, and for each tensor of a list."""
+    others = [[None] * len(needs) if isinstance(needs, list) else None for needs in ctx.needs_input_grad[1:]]
+    return FORMULAS[name].backward(ctx, gradient), *others
 
 
 def _register(name: str, schema: Schema) -> None:
@@ -108,8 +109,9 @@ def _register(name: str, schema: Schema) -> None:
     torch.library.impl(qualified, ("cpu", "cuda"), functools.partial(_run, name))
     torch.library.register_fake(qualified, functools.partial(_describe, name))
     torch.library.register_torch_dispatch(qualified, FunctionalTensorMode, functools.partial(_functionalize, name))
-    if schema.results is Sorted:
-        torch.library.register_autograd(qualified, _unsort, setup_context=functools.partial(_remember_order, name))
+    if schema.differentiable:
+        backward, remember = (functools.partial(step, name) for step in (_backward, _remember))
+        torch.library.register_autograd(qualified, backward, setup_context=remember)
 
 
 for _name, _schema in _SCHEMAS.items():

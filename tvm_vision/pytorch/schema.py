@@ -20,12 +20,15 @@ from tvm_vision.api.untraced import holds
 _TYPES: dict[Any, tuple[str, str]] = {
     kinds.Array: ("array", "Tensor"),
     kinds.Detached: ("array", "Tensor"),
+    kinds.Differentiable: ("array", "Tensor"),
     kinds.Constant: ("constant", "Tensor"),
     Sequence[kinds.Array]: ("arrays", "Tensor[]"),
     Sequence[kinds.Detached]: ("arrays", "Tensor[]"),
+    Sequence[kinds.Differentiable]: ("arrays", "Tensor[]"),
     kinds.Constants: ("constants", "Tensor[]"),
     kinds.DType: ("dtype", "str"),
     kinds.Size: ("list", "SymInt[]"),
+    Sequence[int]: ("list", "SymInt[]"),
     Sequence[int] | None: ("list or empty", "int[]"),  # An optional list can have no default but None.
     int | Sequence[int]: ("one or more integers", "SymInt[]"),
     Sequence[float]: ("reals", "float[]"),
@@ -59,10 +62,12 @@ class Schema:
         self.numbers = [argument.name for argument in self.arguments if not argument.declaration.startswith("Tensor")]
         self.results = function.__annotations__["return"]
         self.is_named = hasattr(self.results, "_fields")
+        self.is_list = self.results == tuple[kinds.Array, ...]
+        self.differentiable = self.parameters[0] if kinds.is_differentiable(function) else None
 
     def __str__(self) -> str:
         results = f"({', '.join(f'Tensor {name}' for name in self.results._fields)})" if self.is_named else "Tensor"
-        return f"({', '.join(argument.declaration for argument in self.arguments)}) -> {results}"
+        return f"({', '.join(argument.declaration for argument in self.arguments)}) -> {results}{'[]' * self.is_list}"
 
     def to_schema(self, given: dict[str, Any], device: torch.device) -> dict[str, Any]:
         values = {}

@@ -1,4 +1,4 @@
-"""The per-box operators of two-stage detectors: RoIAlign, and mask pasting."""
+"""The per-box operators of two-stage detectors: RoIAlign, its backward pass, and mask pasting."""
 
 import functools
 import itertools
@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tvm_vision.options import Layout
 from tvm_vision.runtime.place import Place
 from tvm_vision.runtime.places import place_of
 
 from .. import checks
 from ..boxes.arguments import list_of_boxes
 from ..call import runner
-from ..kinds import Array, Detached, Size
+from ..kinds import Array, Detached, Differentiable, Size
 from ..registry import operator
 
 _LIST_LENGTHS = (1, 4, 16, 64)
@@ -26,7 +27,7 @@ _LEVEL_MARGIN = 1e-6
 
 @operator
 def roi_align(
-    input: Detached,
+    input: Differentiable,
     boxes: Array | Sequence[Array],
     output_size: int | Sequence[int],
     spatial_scale: float = 1.0,
@@ -48,7 +49,7 @@ def roi_align(
 
     Returns:
         [K, C, height, width] in the type of `input`, where K counts the boxes of all images. It is 0 for a box that
-        is not finite, or whose index is not in the batch.
+        is not finite, or whose index is not in the batch. In PyTorch it is differentiable in `input`.
     """
     place = place_of(input, "input")
     checks.detached("input", input)
@@ -60,7 +61,7 @@ def roi_align(
 
 @operator
 def multiscale_roi_align(
-    features: Sequence[Detached],
+    features: Sequence[Differentiable],
     boxes: Array | Sequence[Array],
     output_size: int | Sequence[int],
     scales: Sequence[float],
@@ -93,13 +94,57 @@ def multiscale_roi_align(
     checks.detached("features", features)
     maps, dtype = _of_one_type(place, "features", features, checks.FLOATS)
     given, options = _boxes(place, boxes)
-    if not checks.is_host_value(scales) or len(scales) != levels:
-        raise ValueError(f"scales: expected a list of {levels} numbers, one for each of features, got {scales!r}")
-    rule = *scales, canonical_scale, canonical_level
-    is_plain = _PLAIN_NUMBERS.issuperset(map(type, rule))
-    scalars = *(_cached_levels if is_plain else _levels)(*rule), *_grid(output_size, sampling_ratio, aligned)
+    _check_length("scales", scales, levels, "features")
+    scalars = *_level_rule(*scales, canonical_scale, canonical_level), *_grid(output_size, sampling_ratio, aligned)
     options = {"dtype": dtype, **options, "levels": levels}
     return runner(place, "multiscale_roi_align", options).run((*maps, *given, *scalars))[0]
+
+
+@operator
+def roi_align_backward(
+    gradient: Detached,
+    boxes: Array | Sequence[Array],
+    batch_size: int,
+    heights: Sequence[int],
+    widths: Sequence[int],
+    scales: Sequence[float],
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    *,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
+    layout: Layout = "NCHW",
+) -> tuple[Array, ...]:
+    """The backward pass of `multiscale_roi_align`, and with one level of `roi_align`. PyTorch's autograd calls it.
+
+    Args:
+        gradient: Floats [K, C, height, width]: the gradient of the pooled boxes.
+        boxes, sampling_ratio, aligned: As in `roi_align`.
+        batch_size: The number of images.
+        heights: The height of each level's features.
+        widths: The width of each level's features.
+        scales, canonical_scale, canonical_level: As in `multiscale_roi_align`.
+        layout: The order of the results' axes.
+
+    Returns:
+        The gradient of each level's features, in the type of `gradient`. Every run gives the same bytes.
+    """
+    place = place_of(gradient, "gradient")
+    checks.detached("gradient", gradient)
+    gradient, dtype = checks.tensor(place, "gradient", gradient, checks.FLOATS)
+    given, options = _boxes(place, boxes)
+    if not (checks.is_host_value(heights) and 0 < (levels := len(heights)) <= _MAX_LEVELS):
+        raise ValueError(f"heights: expected a list of 1 to {_MAX_LEVELS} numbers, got {heights!r}")
+    _check_length("widths", widths, levels, "heights")
+    _check_length("scales", scales, levels, "heights")
+    sizes = [checks.integer(name, n, 1) for name, sides in (("heights", heights), ("widths", widths)) for n in sides]
+    # As in `roi_align`, a single level may have any scale.
+    rule = (
+        _level_rule(*scales, canonical_scale, canonical_level) if levels > 1 else (checks.real("scales", *scales), 0, 0)
+    )
+    arguments = gradient, checks.integer("batch_size", batch_size), *given, *sizes, *rule
+    options = {"dtype": dtype, **options, "levels": levels, "layout": layout}
+    return tuple(runner(place, "roi_align_backward", options).run((*arguments, *_sampling(sampling_ratio, aligned))))
 
 
 @operator
@@ -163,8 +208,21 @@ def _grid(size: Any, sampling_ratio: Any, aligned: Any) -> tuple[int, int, int, 
     if len(sides) != 2:
         raise TypeError(f"output_size: expected (height, width) or one number, got {size!r}")
     height, width = checks.integer("output_size", sides[0], 1), checks.integer("output_size", sides[1], 1)
-    ratio = checks.integer("sampling_ratio", sampling_ratio, -_MAX_SAMPLES, _MAX_SAMPLES)
-    return height, width, ratio, checks.flag("aligned", aligned)
+    return height, width, *_sampling(sampling_ratio, aligned)
+
+
+def _sampling(ratio: Any, aligned: Any) -> tuple[int, bool]:
+    return checks.integer("sampling_ratio", ratio, -_MAX_SAMPLES, _MAX_SAMPLES), checks.flag("aligned", aligned)
+
+
+def _check_length(name: str, numbers: Any, levels: int, other: str) -> None:
+    if not checks.is_host_value(numbers) or len(numbers) != levels:
+        raise ValueError(f"{name}: expected a list of {levels} numbers, one for each of {other}, got {numbers!r}")
+
+
+def _level_rule(*rule: Any) -> tuple[Any, ...]:
+    """`_levels`, from a cache unless a number is traced or is an array."""
+    return (_cached_levels if _PLAIN_NUMBERS.issuperset(map(type, rule)) else _levels)(*rule)
 
 
 def _levels(*rule: Any) -> tuple[Any, ...]:

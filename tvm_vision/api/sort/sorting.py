@@ -8,7 +8,7 @@ from tvm_vision.runtime.places import place_of
 
 from .. import checks
 from ..call import runner
-from ..kinds import Array, DType
+from ..kinds import Array, Differentiable, DType
 from ..registry import operator
 
 
@@ -36,7 +36,7 @@ def argsort(
 
 @operator
 def sort(
-    x: Array, axis: int = -1, *, descending: bool = False, index_dtype: DType = "int64", dim: int | None = None
+    x: Differentiable, axis: int = -1, *, descending: bool = False, index_dtype: DType = "int64", dim: int | None = None
 ) -> Sorted:
     """Sorts `x` along an axis, in the order of `argsort`.
 
@@ -51,7 +51,13 @@ def sort(
 
 @operator
 def topk(
-    x: Array, k: int, axis: int = -1, *, largest: bool = True, index_dtype: DType = "int64", dim: int | None = None
+    x: Differentiable,
+    k: int,
+    axis: int = -1,
+    *,
+    largest: bool = True,
+    index_dtype: DType = "int64",
+    dim: int | None = None,
 ) -> Sorted:
     """The `k` largest or smallest values along an axis: the first `k` that `sort` would give.
 

@@ -1,6 +1,6 @@
 """RoIAlign as two matrices of weights for each box, and pasted masks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,51 @@ def multiscale_roi_align(
 ) -> np.ndarray:
     maps = widened(*features)
     size = np.broadcast_to(output_size, 2)
-    number = maps[0].dtype.type
-    rows = _with_indices(boxes).astype(number)
+    rows = _with_indices(boxes).astype(maps[0].dtype)
     levels = _levels(rows[:, 1:], scales, canonical_scale, canonical_level)
     pooled = np.zeros((len(rows), maps[0].shape[1], *size))
+    for k, planes, cells, down, across in _poolings(maps, rows, levels, size, scales, sampling_ratio, aligned):
+        pooled[k] = down @ planes[cells] @ across.T
+    return pooled.astype(features[0].dtype)
+
+
+@register
+@np.errstate(all="ignore")
+def roi_align_backward(
+    gradient: np.ndarray,
+    boxes: Any,
+    batch_size: int,
+    heights: Sequence[int],
+    widths: Sequence[int],
+    scales: Sequence[float],
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    *,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
+    layout: str = "NCHW",
+) -> tuple[np.ndarray, ...]:
+    (pooled,) = widened(gradient)
+    _, channels, *size = gradient.shape
+    rows = _with_indices(boxes).astype(pooled.dtype)
+    levels = _levels(rows[:, 1:], scales, canonical_scale, canonical_level)
+    maps = [np.zeros((batch_size, channels, *sides)) for sides in zip(heights, widths, strict=True)]
+    for k, planes, cells, down, across in _poolings(maps, rows, levels, size, scales, sampling_ratio, aligned):
+        planes[cells] += down.T @ pooled[k] @ across
+    return tuple(x.transpose(["NCHW".index(axis) for axis in layout]).astype(gradient.dtype, "C") for x in maps)
+
+
+def _poolings(
+    maps: Sequence[np.ndarray],
+    rows: np.ndarray,
+    levels: np.ndarray,
+    size: Any,
+    scales: Sequence[float],
+    sampling_ratio: int,
+    aligned: bool,
+) -> Iterator[tuple[Any, ...]]:
+    """For each box on a map: its number, its map, the index of the cells that it reads, and their two matrices."""
+    number = rows.dtype.type
     for k, (row, level) in enumerate(zip(rows, levels, strict=True)):
         if np.isnan(level) or not -1 < row[0] < len(maps[0]):
             continue
@@ -48,8 +89,7 @@ def multiscale_roi_align(
         down = _weights(y1, y2, size[0], planes.shape[1], sampling_ratio, aligned)
         across = _weights(x1, x2, size[1], planes.shape[2], sampling_ratio, aligned)
         y, x = np.flatnonzero(down.any(0)), np.flatnonzero(across.any(0))
-        pooled[k] = down[:, y] @ planes[:, y[:, None], x] @ across[:, x].T
-    return pooled.astype(features[0].dtype)
+        yield k, planes, np.s_[:, y[:, None], x], down[:, y], across[:, x]
 
 
 def _with_indices(boxes: Any) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from . import Sample, batch_of_boxes, clustered_boxes, register
+from .rois import FPN_SCALES, indexed_proposals
 
 
 @register
@@ -14,6 +15,18 @@ def match_boxes(rng: np.random.Generator) -> Sample:
 @register
 def encode_boxes(rng: np.random.Generator) -> Sample:
     return Sample((batch_of_boxes(rng, 2, 300), clustered_boxes(rng, 300)), {}, 1e-5)
+
+
+@register
+def roi_align_backward(rng: np.random.Generator) -> Sample:
+    gradient = rng.standard_normal((18, 6, 7, 7), "float32")
+    arguments = gradient, indexed_proposals(rng, 2, 9, 160, 96), 2, *level_sizes(160, 96), FPN_SCALES, 2
+    return Sample(arguments, {"canonical_scale": 56}, 1e-5)
+
+
+def level_sizes(width: int, height: int) -> list[list[int]]:
+    """The heights and the widths of the levels of `FPN_SCALES`, for an image of this size."""
+    return np.ceil(np.outer((height, width), FPN_SCALES)).astype(int).tolist()
 
 
 def target_boxes(

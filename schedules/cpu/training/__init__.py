@@ -1,0 +1,1 @@
+"""Training: assigning targets to anchors, and the backward pass of RoIAlign."""
