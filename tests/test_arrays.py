@@ -55,7 +55,7 @@ AWKWARD_TENSORS = {
 
 
 def parts(result):
-    return result if isinstance(result, tuple) else (result,)
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 @pytest.mark.parametrize("operator", SAMPLES)

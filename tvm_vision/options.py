@@ -10,6 +10,8 @@ INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "ui
 NUMBERS = FLOATS + INTEGERS
 ORDERED = (*NUMBERS, "bool")
 ROTATED = "cxcywhr"
+MAX_ASSIGNED = 32
+"""The most anchors that a target can pick in task-aligned assignment: a warp holds one in each lane."""
 
 Activation = Literal["sigmoid", "softmax"]
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "cxcywhr"]

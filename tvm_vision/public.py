@@ -18,13 +18,25 @@ from .detect.hog import hog_detect, load_hog
 from .detect.models import Detector, Found
 from .detect.onnx_model import OnnxDetector
 from .families import Preprocessing
-from .results import CascadeBoxes, Detections, HogBoxes, Poses, Proposals, Rescored, Segments, Sorted, Stumps
+from .results import (
+    Assignment,
+    CascadeBoxes,
+    Detections,
+    HogBoxes,
+    Poses,
+    Proposals,
+    Rescored,
+    Segments,
+    Sorted,
+    Stumps,
+)
 from .runtime import load
 from .runtime.place import NeedsDispatcher
 from .tuning.calls import SettingsUsed, settings_used, tune
 from .tuning.outcome import TuningOutcome
 
 __all__ = [
+    "Assignment",
     "BuildError",
     "Cascade",
     "Detections",

@@ -85,6 +85,21 @@ class Poses(NamedTuple):
         return _trimmed(self)
 
 
+class Assignment(NamedTuple):
+    """Each anchor's training target, in the order of Ultralytics' assigner. As there, background has target 0."""
+
+    labels: Any
+    """int64 [B, N]: its target's class, or C if `targets` is empty."""
+    boxes: Any
+    """[B, N, 4]: its target's box."""
+    scores: Any
+    """[B, N, C]: its normalized metric in its target's class, and otherwise 0."""
+    foreground: Any
+    """bool [B, N]: whether it has a target."""
+    indices: Any
+    """int64 [B, N]: which of the image's targets that is."""
+
+
 class Stumps(NamedTuple):
     """For each feature, the stump that says 1 where `polarity * value < polarity * threshold`."""
 

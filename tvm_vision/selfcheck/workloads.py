@@ -15,7 +15,7 @@ from tvm_vision.runtime.signature import check_size
 
 from . import samples
 from .run import problem
-from .samples import SAMPLES, Sample, cascades, clustered_boxes, detr, heads, rois, scores, yolo_tasks
+from .samples import SAMPLES, Sample, cascades, clustered_boxes, detr, heads, rois, scores, training, yolo_tasks
 
 Generator = np.random.Generator
 Maker = Callable[[Generator], Sample]
@@ -255,6 +255,26 @@ def _multiscale_roi_align(
 @_form("paste_masks {} into {}x{}", (100, 800, 1216))
 def _paste_masks(rng: Generator, n: int, height: int, width: int) -> Sample:
     return Sample((scores(rng, n, 28, 28), rois.proposals(rng, n, width, height), (width, height)))
+
+
+@_form("roi_align_backward {} at {}x{} of {}x{}x{}, batch {}", (512, 7, 7, 256, 800, 1216, 2))
+def _roi_align_backward(
+    rng: Generator, n: int, rows: int, columns: int, channels: int, height: int, width: int, batch: int
+) -> Sample:
+    gradient = rng.standard_normal((batch * n, channels, rows, columns), "float32")
+    boxes = rois.indexed_proposals(rng, batch, n, width, height)
+    return Sample((gradient, boxes, batch, *training.level_sizes(width, height), rois.FPN_SCALES, 2), {}, 1e-5)
+
+
+@_form("match_boxes {} targets in {}x{}, batch {}", (20, 800, 1216, 2))
+def _match_boxes(rng: Generator, count: int, height: int, width: int, batch: int) -> Sample:
+    anchors, targets = training.pyramid_anchors(width, height), training.target_boxes(rng, batch, count, width, height)
+    return Sample((anchors, targets, np.full(batch, count, "int32"), 0.7, 0.3), {"allow_low_quality": True})
+
+
+@_form("task_aligned_assign {} targets at {}, {} classes, batch {}", (20, 640, 80, 16))
+def _task_aligned_assign(rng: Generator, count: int, side: int, classes: int, batch: int) -> Sample:
+    return Sample(training.assignment_inputs(rng, batch, side, classes, count), {}, 1e-5)
 
 
 @_form("integral_image {}x{}x{}", (1, 1080, 1920), (1, 2160, 3840), (10000, 24, 24))

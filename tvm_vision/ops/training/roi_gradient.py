@@ -11,8 +11,7 @@ from tvm_vision.language import ir
 from tvm_vision.language.definition import Inputs, Request, Results, Schedule, register
 from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, select, unravel
 
-from ..rcnn.roi_align import BoxSource, Level, Pyramid, Strides
-from ..rcnn.roi_align import _boxes as declare_boxes
+from ..rcnn.roi_align import BoxSource, Level, Pyramid, Strides, declare_boxes
 from ..rcnn.roi_bins import Bins
 from .cell_weights import COLUMNS, ROWS, CellWeights, PlacedBox
 

@@ -1,9 +1,13 @@
 """Sample calls of the training operators."""
 
+from typing import Any
+
 import numpy as np
 
 from . import Sample, batch_of_boxes, clustered_boxes, register
 from .rois import FPN_SCALES, indexed_proposals
+
+_YOLO_STRIDES = 8, 16, 32
 
 
 @register
@@ -22,6 +26,23 @@ def roi_align_backward(rng: np.random.Generator) -> Sample:
     gradient = rng.standard_normal((18, 6, 7, 7), "float32")
     arguments = gradient, indexed_proposals(rng, 2, 9, 160, 96), 2, *level_sizes(160, 96), FPN_SCALES, 2
     return Sample(arguments, {"canonical_scale": 56}, 1e-5)
+
+
+@register
+def task_aligned_assign(rng: np.random.Generator) -> Sample:
+    return Sample(assignment_inputs(rng, 2, 96, 5, 9), {}, 1e-5)
+
+
+def assignment_inputs(rng: np.random.Generator, batch: int, side: int, classes: int, count: int) -> tuple[Any, ...]:
+    """An untrained YOLO model's predictions on square images, and targets, of which about a tenth are padding."""
+    levels = [_grid(side, side, stride) + stride / 2 for stride in _YOLO_STRIDES]
+    points = np.concatenate(levels).astype("float32")
+    reach = 6 * np.repeat(_YOLO_STRIDES, [len(level) for level in levels])[:, None]
+    boxes = np.tile(points, 2) + rng.random((batch, len(points), 4)) * reach * (-1, -1, 1, 1)
+    scores = 1 / (1 + np.exp(4 - 2 * rng.standard_normal((batch, len(points), classes), "float32")))
+    labels = rng.integers(classes, size=(batch, count))
+    targets = target_boxes(rng, batch, count, side, side, (8, 250))
+    return scores, boxes.astype("float32"), points, labels, targets, rng.random((batch, count)) < 0.9
 
 
 def level_sizes(width: int, height: int) -> list[list[int]]:
