@@ -32,12 +32,14 @@ from .api.rcnn.proposal import proposal as proposal
 from .api.rcnn.rois import multiscale_roi_align as multiscale_roi_align
 from .api.rcnn.rois import paste_masks as paste_masks
 from .api.rcnn.rois import roi_align as roi_align
+from .api.rcnn.rois import roi_align_backward as roi_align_backward
 from .api.sliding_window.integral import integral_image as integral_image
 from .api.sort.sorting import argsort as argsort
 from .api.sort.sorting import sort as sort
 from .api.sort.sorting import topk as topk
 from .api.training.matching import encode_boxes as encode_boxes
 from .api.training.matching import match_boxes as match_boxes
+from .api.training.task_aligned import task_aligned_assign as task_aligned_assign
 from .api.yolo.detect import region as region
 from .api.yolo.detect import yolo_detect as yolo_detect
 from .api.yolo.detect import yolov8_detect as yolov8_detect
@@ -57,6 +59,7 @@ from .detect.models.detector import Detector as Detector
 from .detect.models.found import Found as Found
 from .detect.onnx_model.detector import OnnxDetector as OnnxDetector
 from .families.preprocessing import Preprocessing as Preprocessing
+from .results import Assignment as Assignment
 from .results import CascadeBoxes as CascadeBoxes
 from .results import Detections as Detections
 from .results import HogBoxes as HogBoxes

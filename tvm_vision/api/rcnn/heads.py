@@ -1,10 +1,7 @@
 """Post-processing for two-stage and dense detectors."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tvm_vision.options import Activation, Coding
 from tvm_vision.results import Detections, Proposals
@@ -12,6 +9,7 @@ from tvm_vision.runtime.place import Place
 from tvm_vision.runtime.places import place_of
 
 from .. import checks
+from ..boxes.coding import coding_weights, three_axes, with_the_data
 from ..call import call, runner
 from ..images.placement import image_sizes
 from ..kinds import Array, Constant, Detached
@@ -39,11 +37,11 @@ def decode_boxes(
     """
     place = place_of(deltas, "deltas")
     deltas, dtype = _detached(place, "deltas", deltas)
-    anchors, anchor_dtype = _detached(place, "anchors", _with_the_data(place, anchors), checks.NUMBERS)
+    anchors, anchor_dtype = _detached(place, "anchors", with_the_data(place, anchors), checks.NUMBERS)
     shape = tuple(deltas.shape)
     options = {"dtype": dtype, "anchor_dtype": anchor_dtype}
-    arrays = map(place.reshape, (deltas, anchors), _three_axes(shape, tuple(anchors.shape)))
-    arguments = [*arrays, *_weights(weights)]
+    arrays = map(place.reshape, (deltas, anchors), three_axes("deltas", shape, tuple(anchors.shape)))
+    arguments = [*arrays, *coding_weights(weights)]
     if image_wh is not None:
         sizes, size_dtype = image_sizes(place, image_wh)
         arguments += sizes
@@ -95,11 +93,11 @@ def fpn_proposal(
     for i, (level_logits, level_deltas) in enumerate(zip(logits, deltas, strict=True)):
         arguments.append(checks.tensor(place, f"logits[{i}]", level_logits, (dtype,))[0])
         arguments.append(checks.tensor(place, f"deltas[{i}]", level_deltas, (dtype,))[0])
-    anchors, anchor_dtype = checks.tensor(place, "anchors", _with_the_data(place, anchors), checks.NUMBERS)
+    anchors, anchor_dtype = checks.tensor(place, "anchors", with_the_data(place, anchors), checks.NUMBERS)
     sizes, size_dtype = image_sizes(place, image_wh)
     arguments += (
         anchors,
-        *_weights(weights),
+        *coding_weights(weights),
         *sizes,
         checks.real("iou_threshold", iou_threshold, 0.0),
         checks.real("score_threshold", score_threshold),
@@ -149,7 +147,7 @@ def rcnn_detect(
         count, count_dtype = checks.constant(place, "count", count, "int32", checks.INTEGERS)
         arguments.append(count)
     sizes, size_dtype = image_sizes(place, image_wh)
-    arguments += *_weights(weights), *sizes, *selection(iou_threshold, score_threshold, None, max_output)
+    arguments += *coding_weights(weights), *sizes, *selection(iou_threshold, score_threshold, None, max_output)
     arguments.append(checks.real("min_size", min_size))
     options = {
         "dtype": dtype,
@@ -201,7 +199,7 @@ def dense_detect(
     place = place_of(logits, "logits")
     logits, dtype = _detached(place, "logits", logits)
     deltas, _ = _detached(place, "deltas", deltas, (dtype,))
-    anchors, anchor_dtype = _detached(place, "anchors", _with_the_data(place, anchors), checks.NUMBERS)
+    anchors, anchor_dtype = _detached(place, "anchors", with_the_data(place, anchors), checks.NUMBERS)
     arguments = [logits, deltas, anchors]
     levels = _level_sizes(level_sizes)
     if checks.choice("activation", activation) == "softmax" and (levels or centerness is not None):
@@ -211,7 +209,7 @@ def dense_detect(
     if len(levels) == 1:
         checks.check_shape("anchors", anchors.shape, (levels.pop(), 4))
     sizes, size_dtype = image_sizes(place, image_wh)
-    arguments += *_weights(weights), *sizes, *selection(iou_threshold, score_threshold, None, max_output)
+    arguments += *coding_weights(weights), *sizes, *selection(iou_threshold, score_threshold, None, max_output)
     arguments += checks.limit("top_k", top_k), *levels
     options = {
         "levels": len(levels) or 1,
@@ -251,43 +249,12 @@ def _detached(place: Place, name: str, array: Array, dtypes: Sequence[str] = che
     return checks.tensor(place, name, array, dtypes)
 
 
-def _with_the_data(place: Place, anchors: Array) -> Array:
-    """Anchors may be a NumPy array whatever the library and the device of the data."""
-    is_numpy = type(anchors) is np.ndarray and anchors.dtype.name in checks.NUMBERS
-    return place.send(np.ascontiguousarray(anchors)) if is_numpy else anchors
-
-
-def _weights(weights: Any) -> list[float]:
-    try:
-        numbers = [float(weight) for weight in weights]
-    except (TypeError, ValueError):
-        numbers = []
-    if len(numbers) != 4 or not (min(numbers) > 0 and sum(numbers) < math.inf):
-        raise ValueError(f"weights: expected four positive numbers, got {weights!r}")
-    return numbers
-
-
 def _level_sizes(sizes: Any) -> list[int]:
     if sizes is None:
         return []
     if not checks.is_host_value(sizes) or len(sizes) > _MAX_LEVELS:
         raise TypeError(f"level_sizes: expected a list of up to {_MAX_LEVELS} integers, got {_brief(sizes)}")
     return [checks.integer("level_sizes", size) for size in sizes]
-
-
-def _three_axes(shape: tuple[Any, ...], anchor_shape: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """The shapes of deltas and of anchors, with three axes before the last. The first axis stays the first."""
-    if not shape or checks.differ(shape[-1], 4):
-        raise ValueError(f"deltas: expected shape [..., 4], got {list(shape)}")
-    padded = (1,) * (len(shape) - len(anchor_shape)) + anchor_shape
-    fits = len(padded) == len(shape) and not checks.differ(padded[-1], 4)
-    if not fits or any(checks.differ(a, 1) and checks.differ(a, b) for a, b in zip(padded, shape, strict=True)):
-        raise ValueError(f"anchors: expected a shape that broadcasts to {list(shape)}, got {list(anchor_shape)}")
-    shapes = [(*(*own[:-1], 1, 1)[:2], math.prod(own[2:-1]), 4) for own in (shape, padded)]
-    if checks.differ(shapes[1][2], 1) and checks.differ(shapes[1][2], shapes[0][2]):
-        message = f"from the third axis on, expected the sizes of {list(shape)} or all ones, got {list(padded)}"
-        raise ValueError(f"anchors: {message}")
-    return shapes
 
 
 def _brief(value: Any) -> str:
