@@ -7,6 +7,7 @@ from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.ops import box_iou
 
 import tvm_vision as tv
+from tests.examples import example
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import batch_of_boxes, clustered_boxes
 from tvm_vision.selfcheck.samples.training import pyramid_anchors, target_boxes
@@ -88,3 +89,7 @@ REFUSED = {
 def test_bad_input_is_named(message):
     with pytest.raises(ValueError, match=message):
         REFUSED[message]()
+
+
+def test_the_manuals_example():
+    exec(example("training.md", "Matching anchors"), {})
