@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torchvision.models import detection
+from torchvision.ops import FrozenBatchNorm2d
 
 _HEIGHT, _WIDTH = 800, 1216
 _PROPOSALS, _DETECTIONS = 1000, 100
@@ -112,7 +113,45 @@ def layers_only(model: Any, image: torch.Tensor) -> Callable[[], Any]:
     return run
 
 
-def _calibrate_batch_norms(model: torch.nn.Module, samples: list[torch.Tensor]) -> None:
+@torch.no_grad()
+def for_fine_tuning(name: str, images: list[torch.Tensor]) -> torch.nn.Module:
+    """In training mode, as torchvision fine-tunes: new heads, frozen batch norms, and a fixed stem and first stage.
+
+    It keeps the size of these images, and lives on their device.
+    """
+    torch.manual_seed(0)
+    min_size, max_size = sorted(images[0].shape[1:])
+    with images[0].device:
+        model = FAMILIES[name][0](weights=None, weights_backbone=None, min_size=min_size, max_size=max_size).eval()
+    body = model.backbone.body
+    _calibrate_batch_norms(body, model.transform(images)[0].tensors)
+    for path, norm in list(body.named_modules()):
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            frozen = FrozenBatchNorm2d(norm.num_features).to(images[0].device)
+            frozen.load_state_dict(norm.state_dict())
+            body.set_submodule(path, frozen)
+    body.conv1.requires_grad_(False)
+    body.layer1.requires_grad_(False)
+    return model.train()
+
+
+def random_targets(image: torch.Tensor, count: int, seed: int = 0) -> dict[str, torch.Tensor]:
+    """Boxes with sides from 2% to 60% of the image's, uniform in their logarithm, and masks that fill them."""
+    generator = torch.Generator().manual_seed(seed)
+    height, width = image.shape[1:]
+    sides = 0.02 * 30 ** (
+        0.8 * torch.rand(count, 1, generator=generator) + 0.2 * torch.rand(count, 2, generator=generator)
+    )
+    corners = torch.rand(count, 2, generator=generator) * (1 - sides)
+    boxes = (torch.cat([corners, corners + sides], 1) * torch.tensor([width, height] * 2)).to(image.device)
+    x1, y1, x2, y2 = boxes.T[..., None]
+    rows, columns = (torch.arange(size, device=image.device) for size in (height, width))
+    masks = ((y1 <= rows) & (rows < y2))[:, :, None] & ((x1 <= columns) & (columns < x2))[:, None]
+    labels = torch.randint(1, 91, (count,), generator=generator).to(image.device)
+    return {"boxes": boxes, "labels": labels, "masks": masks.byte()}
+
+
+def _calibrate_batch_norms(model: torch.nn.Module, samples: Any) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0

@@ -119,7 +119,6 @@ class OwnProposals(detection.rpn.RegionProposalNetwork):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model: model.train(), "model: is in training mode"),
         (lambda model: model.roi_heads.train(), "model.roi_heads: is in training mode"),
         (lambda model: setattr(model, "transform", nn.Identity()), "transform: expected torchvision's Gen.*Identity"),
         (lambda model: setattr(model.rpn, "__class__", OwnProposals), "model.rpn: .* own `filter_proposals`"),

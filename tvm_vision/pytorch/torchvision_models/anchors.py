@@ -1,7 +1,7 @@
 """Anchors, from the model's own generator. They are cached for each shape of batch and each state of the generator."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -29,14 +29,18 @@ class Generator:
         state = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
         return cls(module, kind, _frozen(state))
 
-    def has_cells_on(self, device: torch.device) -> bool:
-        """Whether its anchors are shifts plus `cell_anchors`, and a call of the model has moved those to this GPU."""
+    @property
+    def shifts_cells(self) -> bool:
+        """Whether its anchors are `cell_anchors`, shifted to each cell of each level."""
         return (
             self.kind == "AnchorGenerator"
             and is_stock(self.module, "grid_anchors")
             and is_stock(self.module, "set_cell_anchors")
-            and any(cells.is_cuda and cells.device == device for cells in self.module.cell_anchors)
         )
+
+    def has_cells_on(self, device: torch.device) -> bool:
+        """Whether it shifts cells, and a call of the model has moved those to this GPU."""
+        return self.shifts_cells and any(cells.is_cuda and cells.device == device for cells in self.module.cell_anchors)
 
 
 class Anchors:
@@ -72,6 +76,29 @@ class Anchors:
             return self._fixed
         levels = zip(self._shifts, self._cells, strict=True)
         return torch.cat([(shifts.view(-1, *cells.shape) + cells.to(shifts)).view(-1, 4) for shifts, cells in levels])
+
+
+def shifted_cells(
+    generator: Generator,
+    batch: torch.Tensor,
+    features: Sequence[torch.Tensor],
+    constant: Callable[..., torch.Tensor],
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """The anchors [N, 4] of a generator that shifts cells, in two launches for each level and with no synchronization.
+
+    This is for training, where the shape of the batch changes too often for a cache.
+    """
+    steps = torch.arange(max(max(level.shape[-2:]) for level in features), dtype=dtype, device=batch.device)
+    levels = []
+    for cells, level in zip(generator.module.cell_anchors, features, strict=True):
+        height, width = level.shape[-2:]
+        cells = constant(tuple(map(tuple, cells.tolist())), dtype) if cells.is_cpu else cells.to(steps)
+        across = constant((batch.shape[-1] // width, 0) * 2, dtype)
+        down = constant((0, batch.shape[-2] // height) * 2, dtype)
+        row = cells.addcmul(steps[:width, None, None], across)
+        levels.append(row.addcmul(steps[:height, None, None, None], down).reshape(-1, 4))
+    return torch.cat(levels)
 
 
 def _frozen(value: Any) -> Hashable:

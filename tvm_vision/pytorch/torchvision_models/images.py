@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from tvm_vision.api import checks
 from tvm_vision.api.rcnn.rois import paste_masks
 from tvm_vision.pytorch.cuda_graphs import Tensors
 
@@ -28,13 +27,16 @@ class Constants:
 
 
 class Images:
-    """The input of one call. Steps that the transform has overridden are its own. Only `restore` synchronizes."""
+    """The input of one inference call. Only `restore` synchronizes."""
 
     def __init__(self, transform: Any, images: list[torch.Tensor], constants: Constants) -> None:
         self._transform = transform
         self._constant = constants.on(images[0].device)
         self._original_hw = [tuple(image.shape[1:]) for image in images]
-        self.batch, self._resized_hw = self._preprocess(images)
+        if overrides_forward(transform):
+            self.batch, self._resized_hw = unpacked(transform(images, None)[0])
+        else:
+            self.batch, self._resized_hw = preprocess(transform, images, self._constant)
         self.sizes = self._constant(tuple((width, height) for height, width in self._resized_hw), torch.int32)
         """[B, 2]: the width and height that each image has in the batch."""
         self.tallest = max(height for height, _ in self._resized_hw)
@@ -60,24 +62,23 @@ class Images:
                 result["masks"] = pasted[:, None].to(self.batch.dtype)
         return results
 
-    def _preprocess(self, images: list[torch.Tensor]) -> tuple[torch.Tensor, list[tuple[int, int]]]:
-        transform = self._transform
-        if has_hooks(transform) or not is_stock(transform, "forward"):
-            batch, _ = transform(images, None)
-            return batch.tensors, [(int(height), int(width)) for height, width in batch.image_sizes]
-        resized = [transform.resize(self._normalized(image), None)[0] for image in images]
-        sizes = [(image.shape[-2], image.shape[-1]) for image in resized]
-        return transform.batch_images(resized, size_divisible=transform.size_divisible), sizes
 
-    def _normalized(self, image: torch.Tensor) -> torch.Tensor:
-        """The stock method uploads the mean and the deviation for every image, and synchronizes each time."""
-        statistics = self._transform.image_mean, self._transform.image_std
-        if not is_stock(self._transform, "normalize") or any(map(torch.is_tensor, statistics)):
-            return self._transform.normalize(image)
-        if not image.is_floating_point():
-            raise TypeError(f"images: expected tensors of floats, got {image.dtype}")
-        mean, std = (self._constant(tuple(((float(x),),) for x in values), image.dtype) for values in statistics)
-        return (image - mean) / std
+def overrides_forward(transform: Any) -> bool:
+    return has_hooks(transform) or not is_stock(transform, "forward")
+
+
+def preprocess(
+    transform: Any, images: list[torch.Tensor], constant: Callable[..., torch.Tensor]
+) -> tuple[torch.Tensor, list[tuple[int, int]]]:
+    """The batch, and each image's (height, width) in it. Steps that the transform has overridden are its own."""
+    resized = [transform.resize(_normalized(transform, image, constant), None)[0] for image in images]
+    sizes = [(image.shape[-2], image.shape[-1]) for image in resized]
+    return transform.batch_images(resized, size_divisible=transform.size_divisible), sizes
+
+
+def unpacked(image_list: Any) -> tuple[torch.Tensor, list[tuple[int, int]]]:
+    """The same, from torchvision's `ImageList`."""
+    return image_list.tensors, [(int(height), int(width)) for height, width in image_list.image_sizes]
 
 
 def checked(images: Any) -> list[torch.Tensor]:
@@ -89,8 +90,18 @@ def checked(images: Any) -> list[torch.Tensor]:
             raise TypeError(f"images[{i}]: expected a tensor, got {type(image).__name__}")
         if image.ndim != 3 or not image.numel():
             raise ValueError(f"images[{i}]: expected shape [C, H, W] with no size of 0, got {list(image.shape)}")
-        checks.detached(f"images[{i}]", image)
     return images
+
+
+def _normalized(transform: Any, image: torch.Tensor, constant: Callable[..., torch.Tensor]) -> torch.Tensor:
+    """The stock method uploads the mean and the deviation for every image, and synchronizes each time."""
+    statistics = transform.image_mean, transform.image_std
+    if not is_stock(transform, "normalize") or any(map(torch.is_tensor, statistics)):
+        return transform.normalize(image)
+    if not image.is_floating_point():
+        raise TypeError(f"images: expected tensors of floats, got {image.dtype}")
+    mean, std = (constant(tuple(((float(x),),) for x in values), image.dtype) for values in statistics)
+    return (image - mean) / std
 
 
 def _in_stock_form(padded: Tensors, dtype: torch.dtype) -> Tensors:
@@ -113,5 +124,6 @@ def _trimmed(fields: Tensors, counts: torch.Tensor) -> list[Tensors]:
 
 def _uploaded(device: torch.device, stream: int | None, values: tuple[Any, ...], dtype: torch.dtype) -> torch.Tensor:
     """It goes through pinned memory, because an ordinary copy would synchronize."""
-    on_host = torch.tensor(values, dtype=dtype, device="cpu")
-    return on_host if stream is None else on_host.pin_memory().to(device, non_blocking=True)
+    with torch.inference_mode(False):  # A later training step may save it for its backward pass.
+        on_host = torch.tensor(values, dtype=dtype, device="cpu")
+        return on_host if stream is None else on_host.pin_memory().to(device, non_blocking=True)

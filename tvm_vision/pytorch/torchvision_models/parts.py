@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from typing import Any
 
 _DENSE_STEPS = "forward", "eager_outputs", "postprocess_detections"
@@ -19,15 +20,13 @@ _REPLACED = {
     "BoxCoder": ("decode", "decode_single"),
     "BoxLinearCoder": ("decode",),
 }
-"""Each class's methods that we do not call. A subclass that overrides only others, such as the losses, is accepted."""
+"""Each class's methods that we never call. Training replaces more, and checks those with `require_stock`."""
 
 
 def recognize(path: str, part: Any, *kinds: str) -> str:
-    """Which of torchvision's classes a part behaves as, in evaluation mode. If it is none of `kinds`, an error."""
+    """Which of torchvision's classes a part behaves as. If it is none of `kinds`, an error."""
     kind = kind_of(path, part, *kinds)
-    for method in _REPLACED[kind]:
-        if not is_stock(part, method):
-            raise TypeError(f"{path}: expected {kind}'s own `{method}`, but this {type(part).__name__} has another")
+    require_stock(path, part, kind, *_REPLACED[kind])
     if has_hooks(part):
         raise ValueError(f"{path}: has a forward hook, which would never be called")
     return kind
@@ -38,9 +37,22 @@ def kind_of(path: str, part: Any, *kinds: str) -> str:
     kind = _base_name(part.__class__, kinds)
     if kind is None:
         raise TypeError(f"{path}: expected torchvision's {' or '.join(kinds)}, got {type(part).__name__}")
-    if vars(part).get("training"):
-        raise ValueError(f"{path}: is in training mode, and only inference is accelerated; call model.eval()")
     return kind
+
+
+def require_stock(path: str, part: Any, kind: str, *methods: str) -> None:
+    """An error unless these methods, whose work we do, are those of torchvision's class `kind`."""
+    for method in methods:
+        if not is_stock(part, method):
+            raise TypeError(f"{path}: expected {kind}'s own `{method}`, but this {type(part).__name__} has another")
+
+
+def require_unpatched(module: str, *functions: str) -> None:
+    """The same for the functions of a module in `torchvision.models.detection`."""
+    name = f"torchvision.models.detection.{module}"
+    for function in functions:
+        if not is_stock(sys.modules[name], function):
+            raise TypeError(f"{name}.{function}: has been replaced, and the replacement would never be called")
 
 
 def is_stock(part: Any, method: str) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Container, MutableMapping, Sequence
+from collections.abc import Callable, Container, MutableMapping, Sequence
 from typing import Any, Self
 
 import attrs
@@ -94,10 +94,11 @@ class Pooler:
         levels = self.levels if isinstance(self.levels, Levels) else self.levels.settle(self.module, features, tallest)
         features = [level if level.dtype == features[0].dtype else level.to(features[0].dtype) for level in features]
         if len(features) == 1:
-            return roi_align(features[0], rois, self.output_size, levels.scales[0], self.sampling_ratio)
+            return _pool(roi_align, features[0], rois, self.output_size, levels.scales[0], self.sampling_ratio)
         if not _is_regular(levels, len(features)):
             return self._level_by_level(features, rois, levels)
-        return multiscale_roi_align(
+        return _pool(
+            multiscale_roi_align,
             features,
             rois,
             self.output_size,
@@ -114,9 +115,21 @@ class Pooler:
         def pooled(position: int) -> torch.Tensor:
             own = rois.clone()
             own[:, 0].masked_fill_(positions != position, -1)  # Boxes of no image pool to zeros.
-            return roi_align(features[position], own, self.output_size, levels.scales[position], self.sampling_ratio)
+            return _pool(
+                roi_align, features[position], own, self.output_size, levels.scales[position], self.sampling_ratio
+            )
 
         return functools.reduce(torch.Tensor.add_, map(pooled, range(min(len(features), len(levels.scales)))))
+
+
+def _pool(
+    function: Callable[..., torch.Tensor], features: Any, rois: torch.Tensor, size: Any, *arguments: Any, **options: Any
+) -> torch.Tensor:
+    """Only a call through `torch.ops` records a gradient. A direct call is quicker."""
+    if not torch.is_grad_enabled():
+        return function(features, rois, size, *arguments, **options)
+    operator = getattr(torch.ops.tvm_vision, function.__name__).default
+    return operator(features, [rois], [size] if isinstance(size, int) else size, *arguments, **options)
 
 
 @functools.lru_cache(maxsize=64)

@@ -43,13 +43,23 @@ class Proposer:
 
     def __call__(self, context: Context, batch: torch.Tensor, sizes: torch.Tensor, maps: Tensors) -> Regions:
         features = list(maps.values())
-        logits, deltas = _uniform_levels(*self.head(features))
+        logits, deltas = self.outputs(features)
         anchors = context.anchors(self.generator, batch, features)
+        return Regions(*self.propose(logits, deltas, anchors, sizes), context.is_padded)
+
+    def outputs(self, features: list[torch.Tensor]) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        """Each level's logits [B, A, H, W] and deltas [B, 4A, H, W]."""
+        return _uniform_levels(*self.head(features))
+
+    def propose(
+        self, logits: Sequence[torch.Tensor], deltas: Sequence[torch.Tensor], anchors: torch.Tensor, sizes: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """RoIs [B, M, 5], and how many of each image's are real."""
         options = self.selection.options(sum(min(level.shape[1:].numel(), self.top_k) for level in logits))
         rois, _, count = fpn_proposal(
             logits, deltas, anchors, sizes, weights=self.weights, top_k=self.top_k, min_size=self.min_size, **options
         )
-        return Regions(rois.view(len(batch), -1, 5), self.selection.kept(count), context.is_padded)
+        return rois.view(len(sizes), -1, 5), self.selection.kept(count)
 
 
 @attrs.frozen
@@ -65,8 +75,8 @@ class Branch:
         pooler = Pooler.of(f"model.roi_heads.{name}_roi_pool", getattr(heads, f"{name}_roi_pool"), inferred)
         return cls(pooler, getattr(heads, f"{name}_head"), getattr(heads, f"{name}_predictor"))
 
-    def __call__(self, context: Context, maps: Tensors, regions: Regions) -> Any:
-        return self.predictor(self.head(self.pooler(maps, regions.rois, context.tallest)))
+    def __call__(self, maps: Tensors, rois: torch.Tensor, tallest: int) -> Any:
+        return self.predictor(self.head(self.pooler(maps, rois, tallest)))
 
 
 @attrs.frozen
@@ -107,7 +117,7 @@ class TwoStage:
         return (
             self.proposer.selection.capacity() <= _MOST_PADDED_PROPOSALS
             and (not (self.masks or self.keypoints) or self.selection.capacity() <= _MOST_PADDED_DETECTIONS)
-            and not any(map(_mixes_boxes, self._box_layers))
+            and not any(map(mixes_boxes, self._box_layers))
         )
 
     @property
@@ -122,15 +132,16 @@ class TwoStage:
             regions = Regions.around(fields["boxes"], fields["count"], context.is_padded)
         if self.masks:
             labels = regions.flattened(fields["labels"])
-            own_class = self.masks(context, maps, regions)[torch.arange(len(labels), device=labels.device), labels]
+            logits = self.masks(maps, regions.rois, context.tallest)
+            own_class = logits[torch.arange(len(labels), device=labels.device), labels]
             fields["masks"] = regions.by_image(own_class.to(fields["scores"].dtype).sigmoid())
         if self.keypoints:
-            heatmaps = self.keypoints(context, maps, regions)
+            heatmaps = self.keypoints(maps, regions.rois, context.tallest)
             fields["keypoints"] = regions.by_image(heatmap_keypoints(heatmaps, regions.rois[:, 1:].contiguous()))
         return fields
 
     def _detect(self, context: Context, maps: Tensors, proposals: Regions, sizes: torch.Tensor) -> Tensors:
-        outputs = of_one_type(self.boxes(context, maps, proposals))
+        outputs = of_one_type(self.boxes(maps, proposals.rois, context.tallest))
         logits, deltas = (proposals.by_image(rows.flatten(1)).flatten(0, 1) for rows in outputs)
         options = self.selection.options(logits.numel() // len(sizes))
         found = rcnn_detect(logits, deltas, proposals.boxes, sizes, proposals.count, weights=self.weights, **options)
@@ -154,9 +165,9 @@ def _one_anchor_a_cell(level: torch.Tensor, fields: int) -> torch.Tensor:
     return level.flatten(2).unflatten(1, (-1, fields)).permute(0, 2, 3, 1).contiguous()
 
 
-def _mixes_boxes(layer: Any) -> bool:
+def mixes_boxes(layer: Any) -> bool:
     """Whether one box's output depends on the other boxes, so that padding would change it."""
     if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
         return layer.training or layer.running_mean is None
     children = getattr(layer, "_modules", {}).values()
-    return isinstance(layer, torch.nn.MultiheadAttention) or any(map(_mixes_boxes, children))
+    return isinstance(layer, torch.nn.MultiheadAttention) or any(map(mixes_boxes, children))
