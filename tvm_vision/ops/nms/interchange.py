@@ -1,6 +1,6 @@
-"""Suppression in the forms that other graph formats define: ONNX's, and those of TVM's own vision operators.
+"""NMS in the forms that other graph formats define: ONNX's, and those of TVM's own vision operators.
 
-These have no public function. The graph front ends put them in place of the originals.
+These have no public function. The graph front ends substitute them for the original operators.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,23 +28,23 @@ def all_class_nms(
     count hold 0. Boxes are `centred` (cx, cy, w, h), or two opposite corners in any order. The limit and the
     thresholds are tensors, because a graph may compute them. `capacity` is a bound on the limit, which sizes the rows.
     """
-    wide = compute_type(dtype)
+    compute_dtype = compute_type(dtype)
     given = inputs.tensor("boxes", ["batch", "n", 4], dtype)
     table = inputs.tensor("scores", ["batch", "classes", "n"], dtype)
     limit = inputs.tensor("max_per_class", [1], "int64")
-    overlap = Overlap(inputs.tensor("iou_threshold", [1], wide)(0))
-    threshold = inputs.tensor("score_threshold", [1], wide)(0)
+    overlap = Overlap(inputs.tensor("iou_threshold", [1], compute_dtype)(0))
+    threshold = inputs.tensor("score_threshold", [1], compute_dtype)(0)
     batch, classes, n = table.shape
     capacity = inputs.count("capacity", at_most=n)
 
-    boxes = corners(given, "cxcywh", wide) if centred else upright(given, 0, wide)
-    scores = te.compute((batch, n, classes), lambda b, i, c: cast(table[b, c, i], wide), "box_scores")
+    boxes = corners(given, "cxcywh", compute_dtype) if centred else upright(given, 0, compute_dtype)
+    scores = te.compute((batch, n, classes), lambda b, i, c: cast(table[b, c, i], compute_dtype), "box_scores")
     _, kept, counts = schedule(SuppressClasses(boxes, scores, threshold, overlap, capacity))
 
     def count(b: Expr, c: Expr) -> Expr:
         return tirx.max(tirx.min(cast(counts[b, c], "int64"), limit[0]), 0)
 
-    class_starts = _running_totals([batch], classes, count, "class_starts")
+    class_starts = _exclusive_sums([batch], classes, count, "class_starts")
 
     def survivor(let: Let, b: Expr, row: Expr, exists: Expr) -> tuple[Expr, Expr]:
         """The class and the box in one of an image's rows."""
@@ -62,7 +62,7 @@ def all_class_nms(
         rows = schedule(Tabulate([batch, classes * n], image_row))
         return rows | {"count": te.compute([batch], lambda b: class_starts[b, classes], "count")}
 
-    image_starts = _running_totals([], batch, lambda b: class_starts[b, classes], "image_starts")
+    image_starts = _exclusive_sums([], batch, lambda b: class_starts[b, classes], "image_starts")
 
     def batch_row(let: Let, row: Expr) -> dict[str, Expr]:
         exists = let(row < image_starts[batch])
@@ -82,12 +82,12 @@ def valid_rows(
     A negative `id_index` says that there is no class column.
     """
     data = inputs.tensor("data", ["batch", "n", "columns"], dtype)
-    wide = compute_type(dtype)
-    threshold = inputs.scalar("score_threshold", wide)
+    compute_dtype = compute_type(dtype)
+    threshold = inputs.scalar("score_threshold", compute_dtype)
 
     def is_valid(b: Expr, i: Expr) -> Expr:
-        has_class = cast(data[b, i, id_index], wide) >= 0 if id_index >= 0 else True
-        return tirx.all(cast(data[b, i, score_index], wide) > threshold, has_class)
+        has_class = cast(data[b, i, id_index], compute_dtype) >= 0 if id_index >= 0 else True
+        return tirx.all(cast(data[b, i, score_index], compute_dtype) > threshold, has_class)
 
     return valid_first(schedule, data, is_valid)
 
@@ -96,8 +96,8 @@ def valid_first(schedule: Schedule, data: te.Tensor, is_valid: Callable[[Expr, E
     """For each image, the count of its valid rows, those rows, and their indices. The rest is -1."""
     batch, n, _ = data.shape
     keys = te.compute((batch, n), lambda b, i: select(is_valid(b, i), cast(0, "uint8"), 1), "keys")
-    numbers = te.compute((batch, n), lambda b, i: select(is_valid(b, i), cast(i, "int32"), -1), "numbers")
-    (indices,) = schedule(Sort(keys, [numbers], axis=1))
+    positions = te.compute((batch, n), lambda b, i: select(is_valid(b, i), cast(i, "int32"), -1), "positions")
+    (indices,) = schedule(Sort(keys, [positions], axis=1))
     count = schedule(Tabulate([batch], lambda let, b: {"count": partition_point(0, n, lambda i: indices[b, i] >= 0)}))
     return count | {"rows": rows_at(data, indices), "indices": indices}
 
@@ -119,30 +119,36 @@ def table_nms(
     "rows", or all rows "ranked" by score. Whatever did not survive is -1.
     """
     data = inputs.tensor("data", ["batch", "n", "columns"], dtype)
-    wide, (batch, n, _) = compute_type(dtype), data.shape
-    valid_count, names = inputs.tensor("valid_count", [batch], "int32"), inputs.tensor("indices", [batch, n], "int32")
-    overlap = Overlap(inputs.scalar("iou_threshold", wide, least=0))
-    threshold = inputs.scalar("score_threshold", wide)
+    compute_dtype = compute_type(dtype)
+    batch, n, _ = data.shape
+    valid_count = inputs.tensor("valid_count", [batch], "int32")
+    original_indices = inputs.tensor("indices", [batch, n], "int32")
+    overlap = Overlap(inputs.scalar("iou_threshold", compute_dtype, least=0))
+    threshold = inputs.scalar("score_threshold", compute_dtype)
     first = inputs.count("top_k", at_most=n)
     limit = inputs.count("max_output", at_most=first)
 
     def score(b: Expr, i: Expr) -> Expr:
-        return select(i < valid_count[b], cast(data[b, i, score_index], wide), threshold)
+        return select(i < valid_count[b], cast(data[b, i, score_index], compute_dtype), threshold)
 
-    rows, scores = data, te.compute((batch, n), score, "scores", tag=STORED)
+    rows = data
+    scores = te.compute((batch, n), score, "scores", tag=STORED)
     if result == "ranked":
         keys = te.compute((batch, n), lambda b, i: score_key(scores[b, i]), "keys")
-        numbers = te.compute((batch, n), lambda b, i: cast(i, "int32"), "numbers")
-        order, scores = schedule(Sort(keys, [numbers, scores], axis=1))
+        positions = te.compute((batch, n), lambda b, i: cast(i, "int32"), "positions")
+        order, scores = schedule(Sort(keys, [positions, scores], axis=1))
         rows = te.compute(data.shape, lambda b, i, k: data[b, order[b, i], k], "ranked_rows", tag=STORED)
-    groups = te.compute((batch, n), lambda b, i: cast(rows[b, i, id_index], wide), "groups") if id_index >= 0 else None
-    kept, count = schedule(Suppress(upright(rows, coord_start, wide), scores, threshold, overlap, limit, groups, first))
+    groups = None
+    if id_index >= 0:
+        groups = te.compute((batch, n), lambda b, i: cast(rows[b, i, id_index], compute_dtype), "groups")
+    boxes = upright(rows, coord_start, compute_dtype)
+    kept, count = schedule(Suppress(boxes, scores, threshold, overlap, limit, groups, first))
 
     def survivor(let: Let, b: Expr, i: Expr) -> dict[str, Expr]:
         position = partition_point(0, count[b], lambda j: kept[b, j] < i) if result == "ranked" else i
         row = let(tirx.if_then_else(position < count[b], cast(kept[b, position], "int32"), -1))
         if result == "indices":
-            return {"kept": tirx.if_then_else(row >= 0, names[b, row], -1)}
+            return {"kept": tirx.if_then_else(row >= 0, original_indices[b, row], -1)}
         return {"kept": select(row == i, row, -1) if result == "ranked" else row}
 
     survivors = schedule(Tabulate([batch, n], survivor))
@@ -171,8 +177,8 @@ def rows_at(data: te.Tensor, rows: te.Tensor) -> te.Tensor:
     return te.compute(data.shape, element, "rows")
 
 
-def _running_totals(shape: Sequence[Expr], length: Expr, term: Callable[..., Expr], name: str) -> te.Tensor:
-    """[..., length + 1]: the sum of the terms before each position. It is quadratic, so only for short lists."""
+def _exclusive_sums(shape: Sequence[Expr], length: Expr, term: Callable[..., Expr], name: str) -> te.Tensor:
+    """[..., length + 1]: the exclusive prefix sums of the terms. It is quadratic, so only for short lists."""
     k = te.reduce_axis((0, length + 1), "k")
 
     def total(*index: Expr) -> Expr:

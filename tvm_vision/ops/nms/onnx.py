@@ -61,7 +61,8 @@ def onnx_nms_rows(inputs: Inputs, schedule: Schedule) -> Results:
     """The second pass: rows of (image, class, box), by image, then class, then falling score."""
     list_kept = inputs.tensor("list_kept", ["single", "limit"], "int64")
     class_kept = inputs.tensor("class_kept", ["several", "classes", "limit"], "int32")
-    single, (several, classes, limit) = list_kept.shape[0], class_kept.shape
+    single = list_kept.shape[0]
+    several, classes, limit = class_kept.shape
     class_starts = inputs.tensor("class_starts", ["batch", classes + 1], "int32")
     batch = class_starts.shape[0]
     image_starts = inputs.tensor("image_starts", [batch], "int32")
@@ -98,7 +99,8 @@ def _row_starts(schedule: Schedule, batch: Expr, classes: Expr, count: Callable[
                 start.value += count(b, c)
             class_starts[b, classes] = start.value
     with ir.Program("image_starts") as program:
-        image_starts, total = program.array("image_starts", (batch,), "int32"), program.array("count", (1,), "int32")
+        image_starts = program.array("image_starts", (batch,), "int32")
+        total = program.array("count", (1,), "int32")
         for _ in schedule.each(1):
             start = ir.variable(0)
             for b in ir.loop(batch):
