@@ -10,7 +10,7 @@ import pytest
 
 import tvm_vision as tv
 from tests import c
-from tests.backends import needs_gpu
+from tests.backends import Backend, needs_gpu
 from tvm_vision.cli import main
 from tvm_vision.compiler import c_library
 from tvm_vision.compiler.lower import defaults, interface
@@ -178,3 +178,8 @@ def test_two_folders_link_into_one_program_and_can_grow(compiled, tmp_path):
     assert program(LD_LIBRARY_PATH=str(moved)) == expected
     os.remove(moved / "unletterbox.so")
     assert program(LD_LIBRARY_PATH=str(moved))[1].startswith(f"2 {moved}/unletterbox.so: cannot open")
+
+
+def test_the_variant_with_the_most_arguments_fits_the_host_code(rng):
+    images = [rng.integers(256, size=(5 + i, 9, 3), dtype="uint8") for i in range(17)]
+    Backend("cpu").check("letterbox", images, (8, 8), mean=0.5, std=0.25, tolerance=1e-5)

@@ -21,7 +21,7 @@ extern "C" {
 typedef __int128 Size;  // Wide enough for sizes that are far past the limit.
 using Value = tvm_vision_value;
 
-constexpr int kMostParameters = 128, kMostSymbols = 128, kMostAxes = 6;
+constexpr int kMostParameters = 128, kMostSymbols = 256, kMostAxes = 6;
 constexpr Size kMostElements = 2000000000;
 constexpr double kUnbounded = __builtin_inf();
 
