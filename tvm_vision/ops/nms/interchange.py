@@ -37,7 +37,7 @@ def all_class_nms(
     batch, classes, n = table.shape
     capacity = inputs.count("capacity", at_most=n)
 
-    boxes = corners(given, "cxcywh", compute_dtype) if centred else upright(given, 0, compute_dtype)
+    boxes = corners(given, "cxcywh", compute_dtype) if centred else ordered_corners(given, 0, compute_dtype)
     scores = te.compute((batch, n, classes), lambda b, i, c: cast(table[b, c, i], compute_dtype), "box_scores")
     _, kept, counts = schedule(SuppressClasses(boxes, scores, threshold, overlap, capacity))
 
@@ -141,7 +141,7 @@ def table_nms(
     groups = None
     if id_index >= 0:
         groups = te.compute((batch, n), lambda b, i: cast(rows[b, i, id_index], compute_dtype), "groups")
-    boxes = upright(rows, coord_start, compute_dtype)
+    boxes = ordered_corners(rows, coord_start, compute_dtype)
     kept, count = schedule(Suppress(boxes, scores, threshold, overlap, limit, groups, first))
 
     def survivor(let: Let, b: Expr, i: Expr) -> dict[str, Expr]:
@@ -157,7 +157,7 @@ def table_nms(
     return {"rows": rows_at(rows, survivors["kept"])}
 
 
-def upright(table: te.Tensor, start: int, dtype: str) -> te.Tensor:
+def ordered_corners(table: te.Tensor, start: int, dtype: str) -> te.Tensor:
     """Boxes [B, N, 4] from four columns that hold two opposite corners."""
 
     def corner(b: Expr, i: Expr, k: Expr) -> Expr:
@@ -165,7 +165,7 @@ def upright(table: te.Tensor, start: int, dtype: str) -> te.Tensor:
         pairs = (box.x1, box.x2), (box.y1, box.y2), (box.x2, box.x1), (box.y2, box.y1)
         return pick(k, [select(pairs[j % 2][0] > pairs[j % 2][1], other, own) for j, (own, other) in enumerate(pairs)])
 
-    return te.compute([*table.shape[:2], 4], corner, "upright")
+    return te.compute([*table.shape[:2], 4], corner, "ordered_corners")
 
 
 def rows_at(data: te.Tensor, rows: te.Tensor) -> te.Tensor:

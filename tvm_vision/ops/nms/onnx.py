@@ -18,7 +18,7 @@ from tvm_vision.language.tabulate import Tabulate
 from ..boxes.boxes import Overlap, corners
 from ..sort.keys import passes
 from .greedy import Suppress, SuppressClasses
-from .interchange import upright
+from .interchange import ordered_corners
 from .labels import no_score
 
 _QUICK_STEPS = 4096
@@ -39,7 +39,7 @@ def onnx_nms(inputs: Inputs, schedule: Schedule) -> Results:
     overlap = Overlap(inputs.scalar("iou_threshold", "float32", least=0, most=1))
     threshold = _score_threshold(inputs)
     is_centred = inputs.scalar("center_point_box", "int32") != 0
-    from_centres, from_corners = corners(given, "cxcywh", "float32"), upright(given, 0, "float32")
+    from_centres, from_corners = corners(given, "cxcywh", "float32"), ordered_corners(given, 0, "float32")
 
     def boxes_of(images: Expr) -> te.Tensor:
         return te.compute((images, n, 4), lambda *i: select(is_centred, from_centres[i], from_corners[i]), "corners")

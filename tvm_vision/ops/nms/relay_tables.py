@@ -18,7 +18,7 @@ from ..boxes.boxes import Overlap
 from ..sort.keys import last_key, score_key
 from ..sort.sorting import Sort
 from .greedy import Suppress
-from .interchange import rows_at, upright, valid_first
+from .interchange import ordered_corners, rows_at, valid_first
 
 
 @register
@@ -48,7 +48,7 @@ def relay_nms(inputs: Inputs, schedule: Schedule) -> Results:
     indices = inputs.tensor("indices", [batch, n], "int32")
     limit = inputs.tensor("max_output", [1], "int32")(0)
     iou = inputs.tensor("iou_threshold", [1], "float32")(0)
-    corners = upright(data, _column(inputs, data, "coord_start", 4), "float32")
+    corners = ordered_corners(data, _column(inputs, data, "coord_start", 4), "float32")
     score_index = _column(inputs, data, "score_index")
     class_of = _classes(inputs, data)
     top_k = inputs.count("top_k", at_most=n)
