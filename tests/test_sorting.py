@@ -103,7 +103,7 @@ def test_topk_when_nearly_all_keys_are_equal(once, rng, dtype, outliers):
     once.check("topk", x, 100)
 
 
-@pytest.mark.parametrize("length", [63, 68, 97, 1000, 30011])
+@pytest.mark.parametrize("length", [31, 32, 63, 68, 97, 1000, 30011])
 def test_the_cpus_bound_on_topk_loses_nothing(rng, length):
     """Sorted rows, rows whose best items all fall to one group, and many ties, on one thread and on several."""
     steps = np.arange(length)

@@ -14,6 +14,7 @@ from tvm_vision.ops.sort.keys import last_key
 from tvm_vision.ops.sort.sorting import Sort
 
 from ..schedule import CpuSchedule
+from ..vectors import lanes
 from ..workers import Workers
 
 _MAX_INSERTION_LENGTH = 40
@@ -62,8 +63,10 @@ class SortedList:
         """
         bound = self._bound(key_at, length, top_k)
         bound = bound if max_key is None else ir.let(tirx.min(bound, max_key))
+        keys = ir.local("run", _CHUNK, self._keys.dtype)
+        for lane in lanes(_CHUNK):
+            keys[lane] = 0
         for start in ir.loop(0, length, _CHUNK):
-            keys = ir.local("run", _CHUNK, self._keys.dtype)
             minimum = ir.variable(last_key(self._keys.dtype))
             size = ir.let(tirx.min(length - start, _CHUNK))
             for i in ir.loop(size):
@@ -71,9 +74,23 @@ class SortedList:
                 minimum.value = tirx.min(minimum.value, keys[i])
             # A key that equals the bound loses to all that are listed already.
             with ir.when(tirx.any(minimum.value < bound, tirx.all(minimum.value == bound, self.count < top_k))):
+                self._append_within(bound, keys, start, size)
+
+    def _append_within(self, bound: Expr, keys: ir.Array, start: Expr, size: Expr) -> None:
+        """Appends a chunk's keys that do not exceed the bound. If they are few, it visits only their bits in a mask."""
+        within = ir.variable(0, "uint32")
+        for i in ir.loop(_CHUNK):
+            within.value |= cast(tirx.all(i < size, keys[i] <= bound), "uint32") << cast(i, "uint32")
+        with ir.cases() as case:
+            with case(tirx.popcount(within.value) > _CHUNK // 2):
                 for i in ir.loop(size):
                     self._put(self._side.value, self.count, keys[i], start + i)
                     self._count.value += cast(keys[i] <= bound, "int32")
+            with case(), ir.repeat(within.value != 0):
+                rest = ir.let(within.value & within.value - 1)
+                lowest = ir.let(cast(tirx.popcount((within.value ^ rest) - 1), "int32"))
+                self.append(keys[lowest], start + lowest)
+                within.value = rest
 
     def sort(self, top_k: Expr | None = None) -> None:
         """A stable sort. With `top_k`, only that many leading items are sure to be in order."""
@@ -97,21 +114,18 @@ class SortedList:
         key_type = self._keys.dtype
         spare = (1 - self._side.value, self._worker)
         bound = ir.variable(last_key(key_type))
-        with ir.when(top_k < length // 4 - _CHUNK // 2):
+        fits_one_chunk = tirx.all(top_k < _CHUNK // 2, length >= _CHUNK)
+        with ir.when(tirx.any(fits_one_chunk, top_k < length // 4 - _CHUNK // 2)):
             groups = ir.let((2 * top_k // _CHUNK + 1) * _CHUNK)
             for group in ir.loop(groups):
                 self._keys[*spare, group] = bound.value
             for start in ir.loop(0, length, groups):
                 for group in ir.loop(tirx.min(length - start, groups)):
                     self._keys[*spare, group] = tirx.min(self._keys[*spare, group], key_at(start + group))
-            bound.value = 0
-            for bit_index in ir.loop(bits_of(key_type)):
-                bit = cast(1, key_type) << cast(bits_of(key_type) - 1 - bit_index, key_type)
-                trial = ir.let(bound.value | bit)
-                below = ir.variable(0)
-                for group in ir.loop(groups):
-                    below.value += cast(self._keys[*spare, group] < trial, "int32")
-                bound.value = select(below.value < top_k, trial, bound.value)
+            with ir.cases() as case:
+                for find, condition in ((_kth_by_ranking, groups == _CHUNK), (_kth_by_bisection, None)):
+                    with case(condition):
+                        bound.value = find(lambda group: self._keys[*spare, group], groups, top_k, key_type)
         return ir.let(bound.value)
 
     def _insertion_sort(self) -> None:
@@ -166,6 +180,36 @@ class SortedList:
             for i in ir.loop(count):
                 with ir.when(self.key(i) >> shift <= prefix.value >> shift):
                     self.append(self.key(i), self.index(i))
+
+
+def _kth_by_bisection(key_at: Callable[[Expr], Expr], count: Expr, k: Expr, key_type: str) -> Expr:
+    """The k-th smallest key, found bit by bit."""
+    found = ir.variable(0, key_type)
+    for bit_index in ir.loop(bits_of(key_type)):
+        bit = cast(1, key_type) << cast(bits_of(key_type) - 1 - bit_index, key_type)
+        trial = ir.let(found.value | bit)
+        below = ir.variable(0)
+        for i in ir.loop(count):
+            below.value += cast(key_at(i) < trial, "int32")
+        found.value = select(below.value < k, trial, found.value)
+    return found.value
+
+
+def _kth_by_ranking(key_at: Callable[[Expr], Expr], count: Expr, k: Expr, key_type: str) -> Expr:
+    """The k-th smallest of one chunk of keys. All pairs are compared, in steps that do not wait for one another."""
+    keys = ir.local("minima", _CHUNK, key_type)
+    ranks = ir.local("ranks", _CHUNK, "int32")
+    for lane in lanes(_CHUNK):
+        keys[lane] = key_at(lane)
+        ranks[lane] = 0
+    for i in ir.loop(count):
+        other = ir.let(key_at(i))
+        for lane in lanes(_CHUNK):
+            ranks[lane] += cast(other < keys[lane], "int32")
+    found = ir.variable(0, key_type)
+    for i in ir.loop(_CHUNK):
+        found.value = tirx.max(found.value, select(ranks[i] < k, keys[i], 0))
+    return found.value
 
 
 def _digit(key: Expr, shift: Expr) -> Expr:
