@@ -8,6 +8,8 @@ from tvm import tirx
 from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, as_expr
 
+MIN_PARALLEL_SCAN = 1 << 20
+"""A heuristic: comparing this many floats in vectors takes about as long as starting and joining a thread."""
 _MAX_WORKERS = 64
 """The most threads that have scratch memory of their own."""
 

@@ -8,12 +8,13 @@ labels.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm import te, tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, product, select
 from tvm_vision.ops.boxes.boxes import Box
 from tvm_vision.ops.nms.greedy import Suppress, SuppressClasses, Survivors
 from tvm_vision.ops.sort.keys import ascending_key, last_key, passes, score_key
@@ -22,11 +23,16 @@ from ..boxes.box_list import CHUNK, BoxLists
 from ..schedule import CpuSchedule
 from ..sort.sorting import SortedList
 from ..workers import Workers
+from .shortlist import Shortlist
 
 _BUCKET_BITS = 10
 _GOLDEN_RATIO = 0x9E37_79B9
 _GROWTH = 8
 """Each attempt sorts so many times more candidates, so the earlier attempts cost a small fraction of the last."""
+_COST_OF_A_CANDIDATE = 64
+"""The estimated cost of sorting and testing a candidate, relative to reading one of its scores."""
+_MIN_PARALLEL_COST = 1 << 17
+"""A heuristic: reading this many scattered scores takes about as long as starting and joining a thread."""
 
 Keep = Callable[[Expr, Expr, Expr], None]
 """Records a survivor: `keep(position, key, index)`."""
@@ -91,10 +97,10 @@ class _KeptByLabel(_Kept):
 class _Greedy:
     """The scratch memory and the loop that both kinds of suppression share."""
 
-    def __init__(self, program: ir.Program, request: Suppress | SuppressClasses, lists: Expr, slots: Expr) -> None:
+    def __init__(self, program: ir.Program, request: Suppress | SuppressClasses, workers: Workers, slots: Expr) -> None:
         self._program = program
         self._request = request
-        self.workers = Workers(lists)
+        self.workers = workers
         key_type = f"uint{bits_of(dtype_of(request.scores))}"
         self._arrays = SortedList.arrays(program, self.workers, request.boxes.shape[1], key_type)
         self._boxes = BoxLists(program, request.overlap, self.workers.count, slots, dtype_of(request.boxes))
@@ -125,10 +131,13 @@ class _Greedy:
             count.value = self._keep_greedily(worker, b, items, taken.value, new_kept(items), keep)
         return ir.let(count.value)
 
-    def run_in_one_pass(self, worker: Expr, b: Expr, score_at: Callable[[Expr], Expr], keep: Keep) -> Expr:
-        """As `run`, but reads each score once, without vectors. That is faster if they are strided or computed."""
+    def run_shortlisted(
+        self, worker: Expr, b: Expr, score_at: Callable[[Expr], Expr], keep: Keep, shortlist: Shortlist
+    ) -> Expr:
+        """As `run`, but reads only the shortlisted scores, once. That is faster if they are strided or computed."""
         items = SortedList(self._arrays, worker)
-        for i in ir.loop(self._request.boxes.shape[1]):
+        for position in ir.loop(shortlist.lengths[b]):
+            i = ir.let(shortlist.boxes[b, position])
             score = ir.let(score_at(i))
             with ir.when(passes(score, self._request.threshold)):
                 items.append(score_key(score), i)
@@ -187,7 +196,7 @@ def suppress(request: Suppress, schedule: CpuSchedule) -> tuple[te.Tensor, te.Te
     with ir.Program("suppress") as program:
         indices = program.array("indices", (batch, request.limit), "int64")
         counts = program.array("count", (batch,), "int32")
-        greedy = _Greedy(program, request, batch, request.limit if groups is None else boxes)
+        greedy = _Greedy(program, request, Workers(batch), request.limit if groups is None else boxes)
         if groups is not None:
             labels = program.array("kept_labels", (batch, boxes), dtype_of(groups))
         for worker, b in greedy.workers:
@@ -211,13 +220,19 @@ def suppress_classes(request: SuppressClasses, schedule: CpuSchedule) -> Survivo
         keys = program.array("kept_keys", (batch, classes, request.limit), f"uint{bits_of(dtype_of(request.scores))}")
         indices = program.array("kept_indices", (batch, classes, request.limit), "int32")
         counts = program.array("kept_counts", (batch, classes), "int32")
-        greedy = _Greedy(program, request, batch * classes, request.limit)
+        if request.classes_last or request.score_bound is not None:
+            shortlist = Shortlist(program, request, schedule)
+            is_small = product(shortlist.total, classes + _COST_OF_A_CANDIDATE) < _MIN_PARALLEL_COST
+            greedy = _Greedy(program, request, Workers(batch * classes, is_small), request.limit)
+            run: Callable[..., Expr] = partial(greedy.run_shortlisted, shortlist=shortlist)
+        else:
+            greedy = _Greedy(program, request, Workers(batch * classes), request.limit)
+            run = greedy.run
         for worker, segment in greedy.workers:
             b, c = ir.let(segment // classes), ir.let(segment % classes)
 
             def keep(position: Expr, key: Expr, index: Expr) -> None:
                 keys[b, c, position], indices[b, c, position] = key, index
 
-            run = greedy.run_in_one_pass if request.classes_last or request.score_bound is not None else greedy.run
             counts[b, c] = run(worker, b, lambda i: request.scores[b, i, c], keep)
     return Survivors(keys.tensor, indices.tensor, counts.tensor)

@@ -37,7 +37,7 @@ class MergeClasses(Request[Results]):
         with ir.Program("merge_classes") as program:
             table = DetectionTable(program, self)
             taken = program.array("taken", (batch, classes), "int32")
-            for b in schedule.each(batch):
+            for b in schedule.each(batch, batch == 1):
                 total = ir.variable(0)
                 for c in ir.loop(classes):
                     taken[b, c] = 0

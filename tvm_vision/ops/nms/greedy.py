@@ -85,6 +85,8 @@ class SuppressClasses(Request[Survivors]):
     """[B, N]: an upper bound on each box's scores, such as its objectness. A box may be skipped if that fails."""
     classes_last: bool = False
     """A hint that a box's scores are contiguous in memory."""
+    is_transposed: Expr = False
+    """A hint at run time that, despite `classes_last`, the scores are a view in which a class's are contiguous."""
 
     def compute(self, schedule: Schedule) -> Survivors:
         order = _best_first(schedule, self.scores)

@@ -51,6 +51,7 @@ def detect(
     score_bound: te.Tensor | None = None,
     reported: te.Tensor | None = None,
     classes_last: bool = False,
+    is_transposed: Expr = False,
 ) -> Results:
     """Detections from scores[B, N, C], and boxes[B, N, 4 or 5] or a box for each class, [B, N, C, 4 or 5].
 
@@ -71,7 +72,8 @@ def detect(
     elif selection.classes is not None:
         scores = mask_unlisted(scores, selection.classes)
     if boxes.ndim == 3:
-        survivors = schedule(selection.request(boxes, scores, score_bound, classes_last))
+        request = selection.request(boxes, scores, score_bound, classes_last)
+        survivors = schedule(attrs.evolve(request, is_transposed=is_transposed))
     else:
         survivors = suppress_own_boxes(schedule, selection, boxes, scores)
     reported = boxes if reported is None else reported
@@ -139,7 +141,9 @@ def multiclass_nms(
     selection = Selection.declare(inputs, dtype, offset, box_format)
     scores = te.compute(given.shape, lambda b, n, c: cast(given[b, n, c], dtype), "wide_scores")
     boxes = corners(boxes, box_format, dtype)
-    return detect(schedule, selection, boxes, scores, class_agnostic, multi_label, classes_last=True)
+    _, box_stride, class_stride = inputs.strides["scores"]
+    layout = {"classes_last": True, "is_transposed": box_stride < class_stride}
+    return detect(schedule, selection, boxes, scores, class_agnostic, multi_label, **layout)
 
 
 def _suppress_list(
