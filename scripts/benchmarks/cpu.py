@@ -18,10 +18,11 @@ import torch
 import torchvision
 
 import tvm_vision as tv
-from tvm_vision.selfcheck.samples import clustered_boxes, scores
+from tvm_vision.selfcheck.samples import clustered_boxes, random_image, scores
 
 from .cascades import photographs
 from .frames import Frames, compared
+from .frames_to_results import sparse_output
 from .suppression import as_columns, check_kept
 from .timing import Call, wall_time
 from .workload import require, seeded
@@ -33,6 +34,9 @@ _HAAR_FACES = cv2.data.haarcascades + "haarcascade_frontalface_default.xml"
 _SECONDS = 4
 _ROUND_SECONDS = 0.02
 _MIN_ROUNDS = 5
+_INPUT = (640, 640)
+_SCORE = 0.25
+_IOU = 0.45
 
 
 class Pair(NamedTuple):
@@ -60,17 +64,63 @@ def _batched_nms(n: int, classes: int) -> Pair:
     return Pair(partial(tv.batched_nms, *inputs), "torchvision", partial(torchvision.ops.batched_nms, *inputs))
 
 
+def _onnxruntime_nms(boxes: np.ndarray, values: np.ndarray, iou: float, threshold: float) -> Call:
+    """For boxes [1, N, 4] and scores [1, C, N]."""
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+        nms (float[1, N, 4] boxes, float[1, C, N] scores) => (int64[K, 3] kept)
+        <int64 most = {{{boxes.shape[1]}}}, float iou = {{{iou}}}, float threshold = {{{threshold}}}>
+        {{ kept = NonMaxSuppression(boxes, scores, most, iou, threshold) }}""")
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return partial(session.run, None, {"boxes": boxes, "scores": values})
+
+
 def _nms(n: int) -> Pair:
     boxes = clustered_boxes(seeded(), n)
     values = scores(seeded(), n)
-    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
-        nms (float[1, N, 4] boxes, float[1, 1, N] scores) => (int64[K, 3] kept)
-        <int64 most = {{{n}}}, float iou = {{0.5}}> {{ kept = NonMaxSuppression(boxes, scores, most, iou) }}""")
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    baseline = partial(session.run, None, {"boxes": boxes[None], "scores": values[None, None]})
+    baseline = _onnxruntime_nms(boxes[None], values[None, None], 0.5, -1.0)
     return Pair(
         partial(tv.nms, boxes, values, 0.5), "onnxruntime", baseline, lambda a, b: np.array_equal(a, b[0][:, 2])
     )
+
+
+def _keeps(found: Any, rows: np.ndarray) -> bool:
+    """Whether one image's detections are these rows, in any order."""
+    return len(rows) > 0 and sorted(found.indices[0, : found.count[0]]) == sorted(rows)
+
+
+def _multiclass_nms(layout: Callable[[np.ndarray], np.ndarray]) -> Pair:
+    output = sparse_output(80)
+    centers, sizes = output[0, :2].T, output[0, 2:4].T
+    boxes = np.ascontiguousarray(np.hstack([centers - sizes / 2, centers + sizes / 2])[None])
+    ours = partial(tv.multiclass_nms, boxes, layout(output[:, 4:].swapaxes(1, 2)), _IOU, score_threshold=_SCORE)
+    baseline = _onnxruntime_nms(boxes, output[:, 4:], _IOU, _SCORE)
+    return Pair(ours, "onnxruntime", baseline, lambda a, b: _keeps(a, b[0][:, 2]))
+
+
+def _yolov8_detect() -> Pair:
+    output = sparse_output(80)
+
+    def baseline() -> np.ndarray:
+        values = output[0, 4:]
+        best = values.max(0)
+        rows = np.flatnonzero(best > _SCORE)
+        boxes = output[0, :4, rows]
+        boxes[:, :2] -= boxes[:, 2:] / 2
+        return rows[cv2.dnn.NMSBoxesBatched(boxes, best[rows], values[:, rows].argmax(0), _SCORE, _IOU)]
+
+    ours = partial(tv.yolov8_detect, output, _INPUT, score_threshold=_SCORE, iou_threshold=_IOU)
+    return Pair(ours, "NumPy, OpenCV", baseline, _keeps)
+
+
+def _letterbox() -> Pair:
+    frame = random_image(seeded(), 1920, 1080, 3)
+
+    def baseline() -> np.ndarray:
+        """This is faster than `blobFromImage`."""
+        padded = cv2.copyMakeBorder(cv2.resize(frame, (640, 360)), 140, 140, 0, 0, cv2.BORDER_CONSTANT, value=[114] * 3)
+        return np.multiply(np.stack(cv2.split(padded)[::-1]), 1 / 255, dtype="float32")[None]
+
+    return Pair(partial(tv.letterbox, frame, _INPUT), "OpenCV, NumPy", baseline, np.allclose)
 
 
 def _integral() -> Pair:
@@ -119,10 +169,15 @@ FRAMES = [
 WORKLOADS: dict[str, Callable[[], Pair]] = {
     **{f"argsort f32 {r}x{n}": partial(_argsort, r, n) for r, n in ((1, 21546), (80, 10647), (1, 1048576))},
     **{
-        f"topk {k} of {r}x{n}": partial(_topk, k, r, n) for k, r, n in ((5, 32, 1000), (300, 1, 8400), (50, 64, 128256))
+        f"topk {k} of {r}x{n}": partial(_topk, k, r, n)
+        for k, r, n in ((5, 256, 365), (5, 32, 1000), (300, 1, 8400), (50, 64, 128256))
     },
     **{f"batched_nms {n} in 80 classes": partial(_batched_nms, n, 80) for n in (10000, 30000)},
     **{f"nms {n}": partial(_nms, n) for n in (1000, 6000, 20000)},
+    "multiclass_nms 8400x80, 20 objects": partial(_multiclass_nms, np.ascontiguousarray),
+    "multiclass_nms 8400x80, 20 objects, transposed scores": partial(_multiclass_nms, np.asarray),
+    "yolov8_detect 8400x80, 20 objects": _yolov8_detect,
+    "letterbox 1080p to 640x640": _letterbox,
     "integral 1x1080x1920": _integral,
     "hog 1080p gray, 44 levels": _hog,
     "hog 1080p BGR, 44 levels": partial(_hog, 3),

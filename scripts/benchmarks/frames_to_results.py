@@ -107,8 +107,8 @@ def _whole_image_masks() -> Workload:
     return Workload(name, make, partial(run, tv), _same_as_reference(run), {"torch, no cropping": theirs})
 
 
-def _output(classes: int, extras: int = 0, low: float = 0, high: float = 1) -> tuple[Tensor]:
-    """[1, 4+C+extras, 8400], where ten rows see each of twenty objects."""
+def sparse_output(classes: int, extras: int = 0, low: float = 0, high: float = 1) -> np.ndarray:
+    """[1, 4+C+extras, 8400], as from a trained YOLOv8: ten rows see each of twenty objects, and the others nothing."""
     rng = seeded()
     rows = np.hstack(
         [_objects(rng, _ROWS), rng.random((_ROWS, classes)) / 100, rng.uniform(low, high, (_ROWS, extras))]
@@ -117,7 +117,11 @@ def _output(classes: int, extras: int = 0, low: float = 0, high: float = 1) -> t
     for seen, row in zip(rng.permutation(_ROWS)[: 10 * _OBJECTS].reshape(_OBJECTS, 10), objects, strict=True):
         rows[seen] = row * rng.normal(1, 0.005, (10, len(row)))
         rows[seen, 4 + rng.integers(classes)] = rng.uniform(0.3, 0.95, 10)
-    return (on_gpu(rows.T[None].astype("float32"))[0],)
+    return np.ascontiguousarray(rows.T[None], "float32")
+
+
+def _output(*arguments: Any) -> tuple[Tensor, ...]:
+    return on_gpu(sparse_output(*arguments))
 
 
 def _nms_free_output() -> tuple[Tensor]:
