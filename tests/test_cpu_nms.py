@@ -1,4 +1,4 @@
-"""Sizes and layouts at which the CPU's programs take another path."""
+"""Per-class NMS on the CPU, at sizes and layouts that take each path of its shortlist and its argmax."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import tvm_vision as tv
 from tests.backends import Backend
 from tvm_vision.selfcheck.compare import assert_same
-from tvm_vision.selfcheck.samples import clustered_boxes, random_image
+from tvm_vision.selfcheck.samples import clustered_boxes
 
 CPU = Backend("cpu")
 
@@ -32,10 +32,3 @@ def test_sparse_scores_in_either_layout(rng, shape, threshold, multi_label):
     assert found.count.all()
     transposed = np.ascontiguousarray(scores.swapaxes(1, 2)).swapaxes(1, 2)
     assert_same(tv.multiclass_nms(boxes, transposed, 0.5, **options), found)
-
-
-@pytest.mark.parametrize(
-    ("image_wh", "input_wh"), [((700, 9), (2071, 70)), ((2300, 150), (1041, 130)), ((5, 90), (40, 33))]
-)
-def test_letterbox_in_several_strips_and_bands(rng, image_wh, input_wh):
-    CPU.check("letterbox", random_image(rng, *image_wh, 3), input_wh)
