@@ -129,6 +129,8 @@ def test_images_on_the_gpu(open_batch, library):
         upload, stream = lambda array: tvm.runtime.tensor(array, tvm.cuda()), contextlib.nullcontext()
     with stream:
         _assert_squares([detector(upload(tall[0]))], tall)
+        if library != "tvm":
+            _assert_squares([detector(upload(np.hstack([tall[0]] * 2))[:, :128])], tall)
         _assert_squares(detector([upload(wide[0]), upload(tall[0])]), wide, tall)
         _assert_squares(detector(upload(np.stack([wide[0]] * 3))), wide, wide, wide)
     _assert_squares([OnnxDetector(open_batch)(upload(wide[0]))], wide)

@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
-import queue
+import threading
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from tvm_vision.runtime import driver
@@ -18,15 +19,24 @@ _RELAXED_CAPTURE = 2
 _NO_TIMING = 2
 
 
-@contextmanager
-def on_device(gpu: int) -> Iterator[None]:
+_this_thread = threading.local()
+
+
+def on_device(gpu: int) -> AbstractContextManager[None]:
     """The calls of this file need it. They may then allocate and synchronize while another thread captures a graph."""
-    mode = c_int(_RELAXED_CAPTURE)
+    return nullcontext() if getattr(_this_thread, "gpu", None) == gpu else _entered(gpu)
+
+
+@contextmanager
+def _entered(gpu: int) -> Iterator[None]:
+    mode, outer = c_int(_RELAXED_CAPTURE), getattr(_this_thread, "gpu", None)
     with driver.context(gpu):
         driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        _this_thread.gpu = gpu
         try:
             yield
         finally:
+            _this_thread.gpu = outer
             driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
@@ -95,26 +105,35 @@ class PinnedBuffer:
             driver.call("cuMemcpy2DAsync_v2", byref(runs), c_void_p(stream))
         driver.call("cuEventRecord", self.last_upload, c_void_p(stream))
 
+    def is_uploading(self) -> bool:
+        try:
+            driver.call("cuEventQuery", self.last_upload)
+        except driver.DriverError:
+            return True
+        return False
+
 
 @contextmanager
 def pinned_buffer(gpu: int) -> Iterator[PinnedBuffer]:
-    """The buffer that has been idle longest, once its last upload is over."""
-    idle = _idle_buffers(gpu)
-    buffer = idle.get()
-    try:
-        buffer = buffer or PinnedBuffer()
-        driver.call("cuEventSynchronize", buffer.last_upload)
-        yield buffer
-    finally:
-        idle.put(buffer)
+    """The one used last, which is likely to be in the CPU's cache. If that is busy, the one that was used first."""
+    idle, permits = _idle_buffers(gpu)
+    with permits:
+        buffer = idle.pop()
+        try:
+            if buffer and buffer.is_uploading():
+                idle.append(buffer)
+                buffer = idle.popleft()
+            buffer = buffer or PinnedBuffer()
+            driver.call("cuEventSynchronize", buffer.last_upload)
+            yield buffer
+        finally:
+            idle.append(buffer)
 
 
 @functools.cache
-def _idle_buffers(gpu: int) -> "queue.SimpleQueue[PinnedBuffer | None]":
-    idle: queue.SimpleQueue[PinnedBuffer | None] = queue.SimpleQueue()
-    for _ in range(_BUFFERS):
-        idle.put(None)
-    return idle
+def _idle_buffers(gpu: int) -> tuple[deque[PinnedBuffer | None], threading.Semaphore]:
+    """None stands for a buffer that has not been needed yet."""
+    return deque([None] * _BUFFERS), threading.Semaphore(_BUFFERS)
 
 
 def _new_event() -> c_void_p:

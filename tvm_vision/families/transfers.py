@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,7 @@ def to_place(
     """
     moved = []
     bands: list[_Band] = []
+    band_bytes = cuda.BUFFER_BYTES // (2 if len(images) == 1 else 1)  # A single frame is shared among threads too.
     for image in images:
         source = place_of(image, "image")
         if source is place:
@@ -50,10 +51,9 @@ def to_place(
         else:
             pixels = source.to_numpy(image)
             moved.append(place.empty(pixels.shape, "uint8"))
-            bands += _bands(pixels, place.address(moved[-1]), rows(pixels.shape[1::-1]))
+            bands += _bands(pixels, place.address(moved[-1]), rows(pixels.shape[1::-1]), band_bytes)
     if bands:
-        upload = functools.partial(_upload, place.gpu or 0, place.stream())
-        list((map if len(bands) == 1 else _copying_threads().map)(upload, bands))
+        _upload_all(place, bands)
     return moved
 
 
@@ -99,15 +99,27 @@ def _from_another_library(image: Array, source: ArrayPlace, place: ArrayPlace) -
     return moved
 
 
-def _bands(pixels: np.ndarray, target: int, rows: Rows) -> Iterator[_Band]:
+def _bands(pixels: np.ndarray, target: int, rows: Rows, band_bytes: int) -> Iterator[_Band]:
     row_bytes = pixels[0].size
-    if rows.length * row_bytes > cuda.BUFFER_BYTES:  # Such long rows are cut anywhere.
+    if rows.length * row_bytes > band_bytes:  # Such long rows are cut anywhere.
         pixels, rows, row_bytes = pixels.reshape(-1), Rows(), 1
     runs = pixels.reshape(-1, rows.period, *pixels.shape[1:])[:, rows.first : rows.first + rows.length]
     pitch = rows.period * row_bytes
-    step = cuda.BUFFER_BYTES // (rows.length * row_bytes)
+    step = band_bytes // (rows.length * row_bytes)
     for first in range(0, len(runs), step):
         yield _Band(runs[first : first + step], target + first * pitch + rows.first * row_bytes, pitch)
+
+
+def _upload_all(place: ArrayPlace, bands: list[_Band]) -> None:
+    """The caller's thread takes the first band, while the others wake up."""
+    upload = functools.partial(_upload, place.gpu or 0, place.stream())
+    others = [_copying_threads().submit(upload, band) for band in bands[1:]]
+    try:
+        upload(bands[0])
+    finally:
+        wait(others)
+    for other in others:
+        other.result()
 
 
 def _upload(gpu: int, stream: int, band: _Band) -> None:

@@ -173,7 +173,7 @@ class Detector:
 
     def _outputs(self, images: list[Array], preprocessing: Preprocessing) -> list[Array]:
         place, dtype = self._network.input_kind(images[0])
-        images = [_BLANK_PIXEL if 0 in image.shape else image for image in images]
+        images = [_BLANK_PIXEL if 0 in image.shape else self._network.borrowed(image) for image in images]
         images = families.to_place(images, place, functools.partial(families.rows_read, self.input_wh, preprocessing))
         images += images[-1:] * ((self.batch_size or 0) - len(images))
         pixels = families.preprocess(images, self.input_wh, preprocessing, self.channel_order, dtype)

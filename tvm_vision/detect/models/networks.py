@@ -36,6 +36,10 @@ class Network:
         """Where the input has to be, and its type."""
         return place_of(image, "image"), self._dtype or "float32"
 
+    def borrowed(self, image: Array) -> Array:
+        """The image, as an array of the input's kind if that needs no copy."""
+        return image
+
     def fitted(self, preprocessing: Preprocessing) -> Preprocessing:
         """With the channels that the network takes, where those are known."""
         return preprocessing

@@ -98,6 +98,14 @@ class CudaNetwork(OnnxNetwork):
     def input_kind(self, image: Array) -> tuple[ArrayPlace, str]:
         return place_of(self._input, "x"), self._file.dtype
 
+    def borrowed(self, image: Array) -> Array:
+        """The caller keeps the image until the batch has synchronized."""
+        source = place_of(image, "image")
+        if source.gpu != self._stream.gpu or not source.is_compact(source.take("image", image)[0]):
+            return image
+        cuda.wait_for(self._stream.handle, source.stream())
+        return DeviceArray(source.address(image), tuple(image.shape), "uint8", source.gpu, image)
+
     def __call__(self, pixels: Array) -> list[Array]:
         cuda.copy(self._input.address, pixels.address, pixels.nbytes, self._stream.handle)
         if self._reads_on_the_host:  # Binding then takes a copy, which is not in the stream's order.
