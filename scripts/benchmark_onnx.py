@@ -88,9 +88,11 @@ class Bench:
         width, height = size_wh
         return np.asarray(self.image.resize((width, height)), "float32").transpose(2, 0, 1) / np.float32(255)
 
-    def compare(self, name: str, model: Path | bytes, *arrays: np.ndarray, reference: str | None = None) -> Row:
+    def compare(
+        self, name: str, model: Path | bytes, *arrays: np.ndarray, reference: str | None = None, **options: bool
+    ) -> Row:
         """Results are compared with the `reference` provider's, by default with those of the one that is timed."""
-        ours = Bound(tv.onnx.session(model, [self.provider]), arrays)
+        ours = Bound(tv.onnx.session(model, [self.provider], **options), arrays)
         stock = Bound(onnxruntime.InferenceSession(model, providers=[self.provider]), arrays)
         expected = Bound(onnxruntime.InferenceSession(model, providers=[reference]), arrays) if reference else stock
         return self.time(name, stock, ours, agreement(ours.results(), expected.results()))
@@ -151,6 +153,7 @@ def faster_rcnn(bench: Bench, path: Path) -> Iterator[Row]:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(model, ([image.to(device)],), path, dynamo=False, opset_version=17)
     yield bench.compare("Faster R-CNN, ResNet-50 FPN", path, image.numpy())
+    yield bench.compare("The same, with replace_roi_align", path, image.numpy(), replace_roi_align=True)
 
 
 def nms_alone(bench: Bench, yolov8: Path) -> Iterator[Row]:
@@ -217,7 +220,7 @@ def other_operators(bench: Bench) -> Iterator[Row]:
         rois = np.hstack([corners, corners + rng.uniform(16, 150, (count, 2))]).astype("float32")
         arrays = rng.random((1, channels, 200, 200), "float32"), rois, np.zeros(count, "int64")
         name = f"RoiAlign of {count} boxes in {channels} channels to {side} x {side}, sampling_ratio={ratio}"
-        yield bench.compare(name, parse(ROI_ALIGN % (side, side, ratio)), *arrays)
+        yield bench.compare(name, parse(ROI_ALIGN % (side, side, ratio)), *arrays, replace_roi_align=True)
 
 
 if __name__ == "__main__":

@@ -18,18 +18,12 @@ import tvm_vision as tv
 from tests.backends import HAS_GPU
 from tests.graphs import CPU, CUDA, RUNNABLE, runner, tensor
 from tests.onnx_models import check, onnxruntime_gives, parse
+from tests.sessions import detections
 from tvm_vision.api.call import call
 from tvm_vision.relax.preparation import NodeError
 from tvm_vision.runtime.places import place_of
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import clustered_boxes, scores
-
-
-def detections(rng, batch, classes, n):
-    """Boxes, a third of them with flipped corners, and scores of both signs with ties."""
-    boxes = clustered_boxes(rng, batch * n, 20 * max(batch, 1)).reshape(batch, n, 4)
-    boxes[:, ::3] = boxes[:, ::3, [2, 1, 0, 3]]
-    return boxes, (scores(rng, batch, classes, n) - 0.5).round(2)
 
 
 @pytest.mark.parametrize("target", RUNNABLE)

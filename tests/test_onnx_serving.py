@@ -58,7 +58,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def without_compiling(folder, monkeypatch):
-    """For models whose one replaced node is a NonMaxSuppression, which all get the same library."""
+    """Every model gets the library that runs NonMaxSuppression on the CPU."""
 
     def build(library, targets, size, work):
         shutil.copy(folder / LIBRARY_NAME, work)
@@ -115,6 +115,25 @@ def test_a_model_with_nothing_to_replace(tmp_path, capsys):
     assert compile_onnx(tmp_path / "plain.onnx", tmp_path / "served") == 0
     assert "no node" in capsys.readouterr().out
     assert run(served(tmp_path / "served"), np.float32([2]))[0].tolist() == [-2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--target=cuda:sm_90"], ["onnx_topk_0", "RoiAlign"]),
+        (["--target=cuda:sm_90", "--replace-roi-align"], ["onnx_topk_0", "onnx_roi_align_1"]),
+        (["--target=cuda:sm_90", "--target=cpu", "--replace-roi-align"], ["TopK", "RoiAlign"]),
+    ],
+)
+def test_what_is_replaced_depends_on_the_targets(without_compiling, tmp_path, flags, expected):
+    text = """both (float[B, C, H, W] x, int64[1] k, float[K, 4] rois, int64[K] images) => (float[] y) {
+        v, i = TopK(x, k)
+        y = RoiAlign(v, rois, images)
+    }"""
+    onnx.save(parse(text), tmp_path / "both.onnx")
+    assert main(["compile", "--onnx", str(tmp_path / "both.onnx"), *flags, "-o", str(tmp_path)]) == 0
+    nodes = onnx.load(tmp_path / MODEL_NAME).graph.node
+    assert [node.op_type for node in nodes if node.op_type != "Constant"] == expected
 
 
 def test_the_input_and_other_files_are_never_replaced(folder, without_compiling, tmp_path, capsys):

@@ -73,8 +73,8 @@ def providers(request):
 
 @pytest.fixture
 def replacing_all(providers, monkeypatch):
-    """As `providers`, with the operators that gain only on a GPU replaced on the CPU too."""
-    monkeypatch.setattr(sessions, "rewrite", lambda model, targets, **_: rewrite.rewrite(model, targets, True))
+    """As `providers`, with TopK and RoiAlign replaced on all of them."""
+    monkeypatch.setattr(sessions, "standard_operators", lambda *_: replacements.standard_operators(True, True))
     return providers
 
 
@@ -190,7 +190,11 @@ def test_roi_align(rng, replacing_all, options, opset):
     assert "RoiAlign" in operators_of(tv.onnx.session(parse(ROI_ALIGN % 'mode = "max"', opset), replacing_all))
 
 
-def test_on_the_cpu_only_nms_is_replaced():
+def test_what_is_replaced_depends_on_the_provider(providers):
+    model = parse(ROI_ALIGN % "sampling_ratio = 2")
+    assert operators_of(tv.onnx.session(model, providers)) == ["RoiAlign"]
+    asked = operators_of(tv.onnx.session(model, providers, replace_roi_align=True))
+    assert asked[-1] == ("onnx_roi_align" if providers == [CUDA] else "RoiAlign")
     assert operators_of(tv.onnx.session(parse(TOP_K % "largest = 1"), [CPU])) == ["TopK"]
 
 
@@ -205,11 +209,11 @@ def test_torchvisions_faster_rcnn(rng, providers):
     images, file = [scores(rng, 3, 96, 128) for _ in range(3)], io.BytesIO()
     torch.onnx.export(model, ([torch.from_numpy(images[0])],), file, dynamo=False, opset_version=17)
     ours, theirs = tv.onnx.session(file.getvalue(), providers), stock(file.getvalue(), providers)
-    replaced = {"NonMaxSuppression", *(("TopK", "RoiAlign") if providers == [CUDA] else ())}
-    assert not replaced & set(operators_of(ours))
+    left = {"NonMaxSuppression", "TopK", "RoiAlign"} & set(operators_of(ours))
+    assert left == ({"RoiAlign"} if providers == [CUDA] else {"RoiAlign", "TopK"})
     for image in images[1:]:
         assert len(run(ours, image)[0]) > 10
-        assert_same(run(ours, image), run(theirs, image), 1e-3 if providers == [CUDA] else 0)
+        assert_same(run(ours, image), run(theirs, image))
 
 
 def test_a_trained_yolox_with_nms_appended(outside_data, providers):
@@ -243,7 +247,7 @@ def test_the_nodes_that_follow_know_the_shapes_of_our_results():
     model = parse("ours (float[90, 4] boxes, float[M] scores) => (int64[2] shape) { shape = Shape(indices) }")
     call = domain.Call(Variant("nms"), ["boxes", "scores", 0.5, 0.0, 20])
     model.graph.node.insert(0, domain.make_node(call, ["indices", "count"]))
-    rewrite.rewrite(model, [], is_gpu_only=False)
+    rewrite.rewrite(model, [], standard=())
     declared = {value.name: helper.printable_type(value.type) for value in model.graph.value_info}
     assert declared == {"indices": "INT64, 1x20", "count": "INT32, 1"}
 
@@ -380,4 +384,4 @@ def test_every_exported_operator_runs_on_cuda(operator):
     inputs = call.inputs(0)
     arrays = [to_numpy(tensor) for tensor in inputs]
     expected = tuple(map(to_numpy, call(*(tensor.cuda() for tensor in inputs))))
-    assert_same(run(tv.onnx.session(export(call, arrays), [CUDA]), *arrays), expected, 1e-5)
+    assert_same(run(tv.onnx.session(export(call, arrays), [CUDA], replace_roi_align=True), *arrays), expected, 1e-5)

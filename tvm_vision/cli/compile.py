@@ -28,6 +28,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="instead of operators: write this model rewritten to use our kernels, and a library for onnxruntime",
     )
     parser.add_argument(
+        "--replace-roi-align",
+        action="store_true",
+        help="with --onnx on CUDA, replace RoiAlign too, which is faster and differs by rounding",
+    )
+    parser.add_argument(
         "--target",
         required=True,
         action="append",
@@ -60,6 +65,8 @@ def size(text: str) -> int | str:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.replace_roi_align and not args.onnx:
+        raise ValueError("--replace-roi-align needs --onnx")
     return _compile_onnx(args) if args.onnx else _compile_operators(args)
 
 
@@ -73,7 +80,7 @@ def _compile_onnx(args: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise RuntimeError(f"{error}: --onnx needs tvm-vision[onnx]") from None
     targets = parse_targets(args.target, args.host, args.cuda)
-    if not _report(compile_model(args.onnx, targets, args.output, args.size)):
+    if not _report(compile_model(args.onnx, targets, args.output, args.size, args.replace_roi_align)):
         print("The model has no node that our kernels would run on these targets.")
     print(printable(f"wrote {args.output / MODEL_NAME} and {args.output / LIBRARY_NAME}"))
     return 0

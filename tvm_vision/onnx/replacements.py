@@ -3,7 +3,7 @@
 A standard node that is malformed, or has attributes that we do not implement, is left to onnxruntime.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from .graphs import Site, Types
 
 OUR_DOMAIN = "tvm_vision"
 """`domain.DOMAIN`. That module imports TVM, which a model without our nodes does not need once it is cached."""
-_STANDARD_DOMAINS = ("", "ai.onnx")
+STANDARD_DOMAINS = ("", "ai.onnx")
 _FLOATS = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.FLOAT16: "float16"}
 _MOST_AXES = 6
 _MOST_SAMPLES = 1024
@@ -35,20 +35,29 @@ def is_ours(node: onnx.NodeProto) -> bool:
     return node.domain == OUR_DOMAIN
 
 
-def is_candidate(node: onnx.NodeProto, is_gpu_only: bool) -> bool:
-    return is_ours(node) or (node.domain in _STANDARD_DOMAINS and node.op_type in _standard(is_gpu_only))
+def standard_operators(is_gpu_only: bool, replace_roi_align: bool) -> set[str]:
+    """Those to replace. On the CPU, onnxruntime's TopK is faster than ours for many short rows.
+
+    RoiAlign has to be asked for. Its sums round differently, and TF32 layers after it turn that into other detections.
+    """
+    on_gpu = {"TopK", "RoiAlign"} if replace_roi_align else {"TopK"}
+    return {"NonMaxSuppression", *(on_gpu if is_gpu_only else ())}
+
+
+def is_candidate(node: onnx.NodeProto, standard: Collection[str]) -> bool:
+    return is_ours(node) or (node.domain in STANDARD_DOMAINS and node.op_type in standard)
 
 
 def needs_types(node: onnx.NodeProto) -> bool:
     """Of a candidate: whether its variant depends on the element type or the rank of an input."""
-    return not is_ours(node) and node.op_type in _FASTER_ON_GPU
+    return not is_ours(node) and node.op_type != "NonMaxSuppression"
 
 
 def replacement_for(site: Site, opset: int) -> Replacement | None:
     """For a candidate. `opset` is the model's version of the standard domain."""
     if is_ours(site.node):
         return _our_node(site)
-    return _standard(is_gpu_only=True)[site.node.op_type](site, opset)
+    return _STANDARD[site.node.op_type](site, opset)
 
 
 def _our_node(site: Site) -> Replacement:
@@ -137,16 +146,11 @@ def _roi_align(site: Site, opset: int) -> Replacement | None:
         return None
     grid = [np.int64(attributes[name]) for name in ("output_height", "output_width", "sampling_ratio")]
     is_aligned = np.int64(attributes["coordinate_transformation_mode"] == b"half_pixel")
-    arguments = (*inputs, np.float32(attributes["spatial_scale"]), *grid, is_aligned)
+    arguments: list[str | np.generic] = [*inputs, np.float32(attributes["spatial_scale"]), *grid, is_aligned]
     return Replacement((Variant("onnx_roi_align", {"dtype": dtype}),), arguments)
 
 
-_FASTER_ON_GPU = {"TopK": _top_k, "RoiAlign": _roi_align}
-"""On the CPU, onnxruntime's own kernels for these are faster than ours for some shapes."""
-
-
-def _standard(is_gpu_only: bool) -> dict[str, Callable[[Site, int], Replacement | None]]:
-    return {"NonMaxSuppression": _non_max_suppression, **(_FASTER_ON_GPU if is_gpu_only else {})}
+_STANDARD = {"NonMaxSuppression": _non_max_suppression, "TopK": _top_k, "RoiAlign": _roi_align}
 
 
 def _attributes(node: onnx.NodeProto, **defaults: Any) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ is named after the library's contents. A model then cannot run with the wrong li
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -16,17 +16,17 @@ from tvm_vision.compiler.targets import Target
 
 from .graphs import Site, all_graphs, function_nodes, inline_functions, nested_nodes, sites
 from .library import Library
-from .replacements import OUR_DOMAIN, Replacement, is_candidate, is_ours, needs_types, replacement_for
+from .replacements import OUR_DOMAIN, STANDARD_DOMAINS, Replacement, is_candidate, is_ours, needs_types, replacement_for
 
 DOMAIN_PREFIX = f"{OUR_DOMAIN}.library_"
 
 
-def rewrite(model: onnx.ModelProto, targets: Sequence[Target], is_gpu_only: bool) -> Library:
+def rewrite(model: onnx.ModelProto, targets: Sequence[Target], standard: Collection[str]) -> Library:
     """Changes the model in place, and returns the library that it then needs, which may have no operators.
 
-    Operators that gain only on a GPU are replaced if `is_gpu_only`.
+    Our own nodes are replaced, and those of the `standard` operators.
     """
-    found = _find_replacements(model, is_gpu_only)
+    found = _find_replacements(model, standard)
     distinct = dict.fromkeys(replacement.passes for _, replacement in found)
     names = {passes: f"{passes[0].operator}_{number}" for number, passes in enumerate(distinct)}
     digest = hashlib.sha256(repr((names, list(targets))).encode()).hexdigest()[:12]
@@ -39,11 +39,11 @@ def rewrite(model: onnx.ModelProto, targets: Sequence[Target], is_gpu_only: bool
     return library
 
 
-def _find_replacements(model: onnx.ModelProto, is_gpu_only: bool) -> list[tuple[Site, Replacement]]:
+def _find_replacements(model: onnx.ModelProto, standard: Collection[str]) -> list[tuple[Site, Replacement]]:
     # A node in a function may take its attributes and types from the call, so each call needs a copy of its own.
-    if any(is_candidate(node, is_gpu_only) for node in function_nodes(model)):
+    if any(is_candidate(node, standard) for node in function_nodes(model)):
         inline_functions(model)
-    candidates = [node for node in nested_nodes(model.graph.node) if is_candidate(node, is_gpu_only)]
+    candidates = [node for node in nested_nodes(model.graph.node) if is_candidate(node, standard)]
     if not candidates:
         return []
     if any(map(is_ours, candidates)):
@@ -51,8 +51,8 @@ def _find_replacements(model: onnx.ModelProto, is_gpu_only: bool) -> list[tuple[
 
         check_version(model)
     typed = shape_inference.infer_shapes(model, data_prop=True) if any(map(needs_types, candidates)) else model
-    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-    own_sites = [site for site in sites(model.graph, typed.graph, {}) if is_candidate(site.node, is_gpu_only)]
+    opset = max((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
+    own_sites = [site for site in sites(model.graph, typed.graph, {}) if is_candidate(site.node, standard)]
     return [(site, replacement) for site in own_sites if (replacement := replacement_for(site, opset))]
 
 

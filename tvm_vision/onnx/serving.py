@@ -18,6 +18,7 @@ from tvm_vision.runtime.manifest import Manifest
 from . import external_data
 from .graphs import read_model
 from .library import Library, link
+from .replacements import standard_operators
 from .rewrite import DOMAIN_PREFIX, rewrite
 
 MODEL_NAME = "model.onnx"
@@ -25,7 +26,7 @@ LIBRARY_NAME = "libtvm_vision_onnxruntime.so"
 
 
 def compile_model(
-    source: Path, targets: Sequence[Target], folder: Path, size: Size = None
+    source: Path, targets: Sequence[Target], folder: Path, size: Size = None, replace_roi_align: bool = False
 ) -> Generator[tuple[str, str], None, None]:
     """Yields each operator and target when it is compiled. The folder changes once all are."""
     model = read_model(source)
@@ -34,7 +35,8 @@ def compile_model(
     if (folder / MODEL_NAME).exists() and (folder / MODEL_NAME).samefile(source):
         raise FileExistsError(f"{source} would be replaced by its own result: name another folder")
     data = external_data.rename_by_contents(model, external_data.resolve(model, source))
-    library = rewrite(model, targets, is_gpu_only=all(capabilities(str(target)) for target in targets))
+    is_gpu_only = all(capabilities(str(target)) for target in targets)
+    library = rewrite(model, targets, standard_operators(is_gpu_only, replace_roi_align))
     with made_folder(folder), tempfile.TemporaryDirectory() as name:
         _check_replaceable(folder)
         work = Path(name)

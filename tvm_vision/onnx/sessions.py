@@ -23,6 +23,7 @@ from tvm_vision.runtime.manifest import Entry, Manifest, checksum
 from . import external_data
 from .graphs import Model, read_model
 from .library import HEADERS, Library, link
+from .replacements import standard_operators
 from .rewrite import rewrite
 
 if TYPE_CHECKING:
@@ -40,15 +41,18 @@ def session(
     model_or_path: Model,
     providers: Sequence[Provider] | None = None,
     options: "onnxruntime.SessionOptions | None" = None,
+    *,
+    replace_roi_align: bool = False,
 ) -> "onnxruntime.InferenceSession":
     """An `onnxruntime.InferenceSession` that runs our nodes, and the model's `NonMaxSuppression` with our kernels.
 
-    On CUDA it also replaces `TopK` and `RoiAlign`. The kernels are compiled on first use, and cached.
+    On CUDA it also replaces `TopK`. The kernels are compiled on first use, and cached.
 
     Args:
         model_or_path: A path, the bytes of a model, or an `onnx.ModelProto`. It is not changed.
         providers: As for `InferenceSession`. By default CUDA if onnxruntime has it and there is a GPU, else the CPU.
         options: As for `InferenceSession`. Our library is registered with them, and they can be used again.
+        replace_roi_align: Whether to replace `RoiAlign` on CUDA too. That is faster, and differs by rounding.
     """
     onnxruntime = import_onnxruntime()
     model = read_model(model_or_path)
@@ -58,7 +62,7 @@ def session(
         _preload_cuda_libraries()
     # The CPU's modules are always there, for `set_providers` and for the nodes that onnxruntime keeps on the host.
     targets = [*([] if gpu is None else [gpu_target(gpu)]), parse_target("cpu:native")]
-    library = rewrite(model, targets, is_gpu_only=gpu is not None)
+    library = rewrite(model, targets, standard_operators(gpu is not None, replace_roi_align))
     if not library.operators:
         original = model_or_path.SerializeToString() if isinstance(model_or_path, onnx.ModelProto) else model_or_path
         return onnxruntime.InferenceSession(original, options, providers, enable_fallback=False)
