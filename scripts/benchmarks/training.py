@@ -21,8 +21,8 @@ _IMAGE_WH = 1216, 800
 _BATCH = 2
 _CHANNELS = 256
 _SAMPLES = 2
-_LEVEL_SIZES = level_sizes(*_IMAGE_WH)
-_LEVEL_SHAPES = [(_BATCH, _CHANNELS, *size) for size in zip(*_LEVEL_SIZES, strict=True)]
+_HEIGHTS, _WIDTHS = level_sizes(*_IMAGE_WH)
+_LEVEL_SHAPES = [(_BATCH, _CHANNELS, *size) for size in zip(_HEIGHTS, _WIDTHS, strict=True)]
 
 
 def _gradient_and_boxes(count: int, side: int) -> tuple[torch.Tensor, ...]:
@@ -52,7 +52,7 @@ def _roi_backward(count: int, side: int) -> Workload:
     return Workload(
         f"training: roi_align backward {_BATCH}x{count} at {side}x{side}",
         lambda: _gradient_and_boxes(count, side),
-        lambda gradient, boxes: tv.roi_align_backward(gradient, boxes, _BATCH, *_LEVEL_SIZES, FPN_SCALES, _SAMPLES),
+        lambda gradient, boxes: tv.roi_align_backward(gradient, boxes, _BATCH, _HEIGHTS, _WIDTHS, FPN_SCALES, _SAMPLES),
         lambda found, *inputs: _require_close(found, theirs(*inputs)),
         {"torchvision": theirs},
     )

@@ -12,7 +12,7 @@ _YOLO_STRIDES = 8, 16, 32
 
 @register
 def match_boxes(rng: np.random.Generator) -> Sample:
-    arguments = pyramid_anchors(96, 64), target_boxes(rng, 2, 40, 96, 64), np.int32([37, 5]), 0.7, 0.3
+    arguments = pyramid_anchors(96, 64), target_boxes(rng, 2, 40, 96, 64), np.array([37, 5], "int32"), 0.7, 0.3
     return Sample(arguments, {"allow_low_quality": True})
 
 
@@ -54,7 +54,8 @@ def target_boxes(
     rng: np.random.Generator, batch: int, n: int, width: int, height: int, sides: tuple[float, float] = (12, 400)
 ) -> np.ndarray:
     """float32 [batch, n, 4]: boxes inside an image, with log-uniform `sides`."""
-    size = np.exp(rng.uniform(*np.log(sides), (batch, n, 1))) * 2 ** rng.uniform(-0.5, 0.5, (batch, n, 2))
+    low, high = np.log(sides)
+    size = np.exp(rng.uniform(low, high, (batch, n, 1))) * 2 ** rng.uniform(-0.5, 0.5, (batch, n, 2))
     size = np.minimum(size, (0.9 * width, 0.9 * height))
     corner = rng.random((batch, n, 2)) * ((width, height) - size)
     return np.concatenate([corner, corner + size], -1).astype("float32")
@@ -62,7 +63,7 @@ def target_boxes(
 
 def pyramid_anchors(width: int, height: int) -> np.ndarray:
     """float32 [N, 4]: the anchors of Faster R-CNN's five levels, in three aspect ratios."""
-    ratios = np.sqrt([[2, 0.5], [1, 1], [0.5, 2]])
+    ratios = np.sqrt([[2.0, 0.5], [1.0, 1.0], [0.5, 2.0]])
     levels = []
     for stride in (4, 8, 16, 32, 64):
         centers = _grid(width, height, stride)[:, None]
