@@ -148,12 +148,12 @@ WORKLOADS = [
     _nms(10000, 80),
     _valid_counts(8732),
     _all_class_nms(1, 8400, 80),
-    _all_class_nms(32, 8400, 80),
+    _all_class_nms(8, 8400, 80),  # At batch 32, Relay's exceeds CUDA's largest grid.
     _roi_align(300, 1024, 38, 63, 16),
     _roi_align(1000, 256, 200, 304, 4),
-    *(_roi_align(300, channels, 38, 63, 16) for channels in (10, 32, 64, 128)),
+    *(_roi_align(300, channels, 38, 63, 16) for channels in (32, 128)),
     _roi_align(300, 1024, 38, 63, 16, "NHWC"),
     _roi_align(1000, 256, 200, 304, 4, "NHWC"),
     _multibox(1, 8732, 21),
-    _multibox(8, 1917, 91),
+    _multibox(1, 1917, 91),
 ]

@@ -34,8 +34,8 @@ class Detections(torch.nn.Module):
 def small_faster_rcnn():
     detection = torchvision.models.detection
     torch.manual_seed(0)
-    backbone = torch.nn.Conv2d(3, 8, 8, stride=8)
-    backbone.out_channels = 8
+    backbone = torch.nn.Conv2d(3, 32, 8, stride=8)
+    backbone.out_channels = 32
     model = detection.FasterRCNN(
         backbone,
         min_size=96,
@@ -44,12 +44,12 @@ def small_faster_rcnn():
         rpn_pre_nms_top_n_test=200,
         rpn_post_nms_top_n_test=150,
         box_roi_pool=torchvision.ops.MultiScaleRoIAlign(["0"], 3, 2),
-        box_head=detection.faster_rcnn.TwoMLPHead(72, 16),
+        box_head=detection.faster_rcnn.TwoMLPHead(32 * 3 * 3, 16),
         box_predictor=detection.faster_rcnn.FastRCNNPredictor(16, 4),
         box_detections_per_img=20,
     )
     for parameter in model.rpn.parameters():  # Scores would otherwise differ only in their last digits.
-        torch.nn.init.normal_(parameter, std=0.1)
+        torch.nn.init.normal_(parameter, std=0.05)
     return Detections(model).eval().requires_grad_(False)
 
 

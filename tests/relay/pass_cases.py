@@ -36,9 +36,22 @@ def test_roi_align_against_relays_own(rng):
         )
 
     rois = np.column_stack([rng.integers(2, size=40), rng.uniform(-12, 60, (40, 4))]).astype("float32")
-    arrays = scores(rng, 2, 5, 11, 13), rois
+    arrays = scores(rng, 2, 32, 11, 13), rois
     module = module_of(body, *arrays)
-    assert_same(run(replaced(module), *arrays), run(module, *arrays), 1e-5)
+    with tvm.target.Target("llvm"):
+        ours = replaced(module)
+    assert_same(run(ours, *arrays), run(module, *arrays), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "is_replaced"),
+    [((1, 32, 5, 5), "NCHW", True), ((1, 31, 5, 5), "NCHW", False), ((1, 5, 5, 64), "NHWC", False)],
+)
+def test_roi_align_on_cuda_is_replaced_only_where_ours_is_faster(shape, layout, is_replaced):
+    inputs = relay.var("features", shape=shape), relay.var("rois", shape=(3, 5))
+    module = tvm.IRModule.from_expr(relay.vision.roi_align(*inputs, (2, 2), 1.0, layout=layout))
+    with tvm.target.Target("cuda -arch=sm_90"):
+        assert ("vision.roi_align" not in called(tv.relay.UseVisionOps(ops)(module))) == is_replaced
 
 
 @pytest.mark.parametrize(("clip", "keep_background"), [(True, False), (False, True)])
@@ -184,7 +197,7 @@ def test_what_ours_cannot_do_is_left_with_a_warning():
     rows = relay.var("rows", shape=(1, 9, 6))
     count, indices = relay.const([9]), relay.const([list(range(9))])
     dynamic = relay.var("x", shape=(relay.Any(), relay.Any(), 3))
-    features, rois = relay.var("features", shape=(1, 2, 5, 5)), relay.var("rois", shape=(3, 5))
+    features, rois = relay.var("features", shape=(1, 32, 5, 5)), relay.var("rois", shape=(3, 5))
     calls = {
         "argsort is left to Relay: expected at most one dynamic size": relay.argsort(dynamic),
         "topk is left to Relay: expected a static size along axis 0": relay.topk(dynamic, axis=0).astuple(),

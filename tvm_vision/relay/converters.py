@@ -20,16 +20,18 @@ from tvm_vision.api.sort import sorting
 from tvm_vision.runtime.signature import MAX_ELEMENTS
 
 from .library import RelayPlace
+from .shapes import TensorType
 
 Convert = Callable[..., relay.Expr]
+IsFaster = Callable[[relay.Call, bool], bool]
 
 
 class Converter(NamedTuple):
     operator: str
     """Ours, which the folder has to have."""
     convert: Convert
-    is_faster_on_cpu: bool
-    """As scripts/benchmark_relay.py measures it. On CUDA all are faster."""
+    is_faster: IsFaster
+    """Than Relay's, given the call and whether it is for CUDA. scripts/benchmark_relay.py measures that."""
 
 
 CONVERTERS: dict[str, Converter] = {}
@@ -37,10 +39,12 @@ CONVERTERS: dict[str, Converter] = {}
 
 _VALID_COUNTS = "vision.get_valid_counts"
 _MULTIBOX = "vision.multibox_transform_loc"
+_MIN_ROI_ALIGN_CHANNELS = 32
+"""On an H100, 300 boxes take us 1.2 times as long as Relay in 10 channels, and 0.9 times in 32."""
 
 
-def _replaces(name: str, *, by: str, is_faster_on_cpu: bool = True) -> Callable[[Convert], Convert]:
-    return lambda convert: CONVERTERS.setdefault(name, Converter(by, convert, is_faster_on_cpu)).convert
+def _replaces(name: str, *, by: str, is_faster: IsFaster = lambda *_: True) -> Callable[[Convert], Convert]:
+    return lambda convert: CONVERTERS.setdefault(name, Converter(by, convert, is_faster)).convert
 
 
 @_replaces("vision.proposal", by="proposal")
@@ -51,7 +55,14 @@ def _proposal(place: RelayPlace, node: relay.Call, *arrays: GraphArray) -> relay
     return proposal.proposal(*arrays, rpn_pre_nms_top_n=max(node.attrs.rpn_pre_nms_top_n, -1), **options).rois.value
 
 
-@_replaces("vision.roi_align", by="roi_align")
+def _roi_align_is_faster(node: relay.Call, is_for_cuda: bool) -> bool:
+    """NHWC needs a transpose on either side, which on CUDA costs about as much as ours saves."""
+    layout = node.attrs.layout
+    channels = TensorType.of(node.args[0].checked_type).shape[layout.index("C")]
+    return (channels is None or channels >= _MIN_ROI_ALIGN_CHANNELS) and not (is_for_cuda and layout == "NHWC")
+
+
+@_replaces("vision.roi_align", by="roi_align", is_faster=_roi_align_is_faster)
 def _roi_align(place: RelayPlace, node: relay.Call, features: GraphArray, boxes: GraphArray) -> relay.Expr:
     if node.attrs.mode != "avg":
         raise ValueError(f"expected the mode 'avg', got {node.attrs.mode!r}")
@@ -62,7 +73,7 @@ def _roi_align(place: RelayPlace, node: relay.Call, features: GraphArray, boxes:
     return place.transpose(pooled, ["NCHW".index(axis) for axis in layout]).value
 
 
-@_replaces(_MULTIBOX, by="relay_multibox", is_faster_on_cpu=False)
+@_replaces(_MULTIBOX, by="relay_multibox", is_faster=lambda node, is_for_cuda: is_for_cuda)
 def _multibox(place: RelayPlace, node: relay.Call, *arrays: GraphArray) -> relay.Expr:
     variances = [variance.value for variance in node.attrs.variances]
     scalars = node.attrs.threshold, *variances, node.attrs.clip, node.attrs.keep_background

@@ -17,8 +17,9 @@ from .shapes import TensorType
 def UseVisionOps(library: Library) -> tvm.transform.Pass:
     """Replaces Relay's proposal, RoIAlign, SSD decoding, sorting and NMS calls, each if the library has that operator.
 
-    A call for which ours would not give Relay's result is left as it is, with a warning that says why.
-    SSD decoding is replaced only for CUDA: if that is the current target, or with none if the library has CUDA code.
+    A call for which ours would not give Relay's result is left as it is, with a warning that says why. One where
+    Relay's is as fast is left silently. That depends on the current target, which by default is taken to be CUDA if
+    the library has CUDA code.
     """
 
     @relay.transform.function_pass(opt_level=0, name="UseVisionOps")
@@ -44,7 +45,7 @@ class _Replacer(dataflow_pattern.DFPatternCallback):
         converter = CONVERTERS.get(getattr(original.op, "name", ""))
         if converter is None or converter.operator not in self._library.operators:
             return rewritten
-        if not (converter.is_faster_on_cpu or self._is_for_cuda):
+        if not converter.is_faster(original, self._is_for_cuda):
             return rewritten
         place = RelayPlace(self._library)
         arrays = [
