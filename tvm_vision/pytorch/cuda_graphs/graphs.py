@@ -25,6 +25,7 @@ class Graphs:
         self._capacity = capacity
         self._lock = threading.Lock()
         self._pool: _Pool | None = None
+        self._last_precision: Hashable = None
 
     def __len__(self) -> int:
         return len(self._pool.entries) if self._pool else 0
@@ -41,17 +42,25 @@ class Graphs:
             inputs: At least one tensor, all on one CUDA device.
             layers: The modules that `function` runs. When one of them has changed, all graphs are dropped.
         """
-        device = inputs[0].device.index
-        key = key, _precision(), *((tensor.shape, tensor.dtype, tensor.device) for tensor in inputs)
-        with self._lock, torch.cuda.device(device):
-            # The layers are compared while the GPU works. A stale graph is harmless, as its snapshot keeps its weights.
-            results = self._pool.replay(key, inputs) if self._pool else None
+        key = key, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs]
+        with self._lock:
+            # The settings and the layers are compared while the GPU works. A stale graph is harmless, as its snapshot
+            # keeps its weights.
+            results = self._replay(key, inputs)
+            if (precision := _precision()) != self._last_precision:
+                self._last_precision = precision
+                results = self._replay(key, inputs)
+            device = inputs[0].device.index
             if not (self._pool and self._pool.serves(device, layers)):
                 results = self._pool = None  # The old pool goes first, and hands on its stream.
                 self._pool = _Pool(device, self._capacity)
             if results is None:
-                results = self._pool.capture(key, function, inputs, layers)
+                with torch.cuda.device(device):
+                    results = self._pool.capture((key, precision), function, inputs, layers)
             return results
+
+    def _replay(self, key: Hashable, inputs: Sequence[torch.Tensor]) -> Tensors | None:
+        return self._pool.replay((key, self._last_precision), inputs) if self._pool else None
 
 
 class _Pool:
@@ -95,11 +104,12 @@ class _Pool:
 
     def _in_turn(self, graph: Graph, inputs: Sequence[torch.Tensor]) -> Tensors:
         """Replays a graph after the last replay, on whichever stream that was."""
-        self._last_replay.wait()
+        if not self._last_replay.query():
+            self._last_replay.wait(torch.cuda.current_stream(self._device))
         try:
             return graph.replay(inputs)
         finally:
-            self._last_replay.record()
+            self._last_replay.record(torch.cuda.current_stream(self._device))
 
     def _shrink(self, size: int) -> None:
         while len(self.entries) > size:
