@@ -58,6 +58,7 @@ def test_new_sizes_do_not_leak_and_a_dropped_model_frees_its_memory(rng):
     fast = accelerate(stock, cuda_graph=True, max_graphs=2)
     assert allocated_after(fast, 5) >= allocated_after(fast, 40) - 2**20
     del fast
+    gc.collect()  # A fused layer refers to itself.
     assert torch.cuda.memory_allocated() <= before
 
 
@@ -65,3 +66,28 @@ def test_cupy_frames():
     cupy = pytest.importorskip("cupy")
     stock, fast = pair(True)
     assert_same(fast(cupy.asarray(frame(480, 270))), stock(frame(480, 270)))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_both_uploads(threads):
+    """Of heights that shrink by a whole factor, only some rows are sent."""
+    stock, fast = pair(True)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for size in [(160, 96), (320, 192), (480, 270), (640, 360), (270, 480), (333, 211)]:
+            images = [frame(*size, seed) for seed in range(2)]
+            for source in (images, images[0], images[1][::-1]):
+                assert_same(fast(source), stock(source))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_graph_follows_the_precision_settings():
+    _, fast = pair(True)
+    image = frame(160, 128)
+    exact = fast(image)[0].boxes.data
+    for _ in range(2):
+        with torch.autocast("cuda"):
+            assert not torch.equal(fast(image)[0].boxes.data, exact)
+        assert torch.equal(fast(image)[0].boxes.data, exact)

@@ -26,8 +26,9 @@ SIZES = [(480, 270), (270, 480), (333, 211), (100, 37), (160, 160), (500, 301), 
 
 def compare(models, source, least=1, **options):
     stock, fast = models
-    found = fast(source, **options)
-    assert_same(found, stock(source, **options), least)
+    expected = stock(source, **options)
+    for _ in range(2):  # A repeated call takes a shorter way.
+        assert_same(found := fast(source, **options), expected, least)
     return found
 
 
@@ -130,8 +131,27 @@ def test_a_repeated_call_sees_changed_settings():
     for model in models:
         model.overrides["max_det"] = 1
     assert len(compare(models, image, classes=classes)[0]) == 1
+    size = [96, 96]
+    compare(models, image, imgsz=size)
+    size[1] = 64
+    compare(models, image, imgsz=size)
     for numbers in ([0, 1], [1, 2]):
         compare(models, image, classes=np.array(numbers))
+
+
+def test_a_repeated_call_runs_a_new_callback_and_survives_an_earlier_stream(video):
+    stock, fast = models = pair(HAS_GPU, nms_free=True)
+    image = frame(333, 211)
+    earlier = fast(video, stream=True, imgsz=64, agnostic_nms=True)
+    compare(models, image)
+    assert fast.predictor.without_loop(image)[0].speed["inference"] > 0
+    assert_same(list(earlier), stock(video, imgsz=64, agnostic_nms=True))
+    compare(models, image)
+    seen = []
+    fast.add_callback("on_predict_postprocess_end", lambda predictor: seen.append(predictor.results))
+    found = compare(models, image)
+    assert len(seen) == 2
+    assert seen[1] == found
 
 
 @in_both_modes

@@ -1,4 +1,4 @@
-"""Frames that are already on the GPU. Ultralytics itself takes tensors only as a network's finished input."""
+"""Frames in memory, which may be on the GPU. Ultralytics itself takes a tensor only as a network's finished input."""
 
 from typing import Any
 
@@ -22,21 +22,37 @@ class Frames(LoadPilAndNumpy):
     def __init__(self, frames: list[Array]) -> None:
         self.im0 = frames
         self.bs = len(frames)
-        self.paths = [f"image{number}.jpg" for number in range(self.bs)]
+        self.paths = paths_of(frames)
+
+
+def paths_of(frames: list[Array]) -> list[str]:
+    """What Ultralytics calls images that have no file."""
+    return [f"image{number}.jpg" for number in range(len(frames))]
+
+
+def frames_of(source: Any, channels: int) -> list[Array] | None:
+    """None unless the source is uint8 images [H, W, channels], which need no loading or conversion."""
+    if not isinstance(source, list | tuple):
+        is_batch = getattr(source, "ndim", 0) == 4 and _is_frame(source)
+        source = [item(source, i) for i in range(source.shape[0])] if is_batch else [source]
+    for frame in source:
+        if getattr(frame, "ndim", 0) != 3 or dtype_name(frame.dtype) != "uint8":
+            return None
+        height, width, colors = frame.shape
+        if colors != channels or not (height and width):
+            return None
+    return list(source) or None
 
 
 def as_source(source: Any, channels: int) -> Any:
     """`Frames` for the uint8 images of another library than NumPy, and any other source as it is."""
-    is_list = isinstance(source, list | tuple)
-    if not any(map(_is_frame, source)) if is_list else not _is_frame(source):
+    listed = source if isinstance(source, list | tuple) else [source]
+    if not any(map(_is_frame, listed)):
         return source
-    if not is_list:
-        source = [item(source, i) for i in range(source.shape[0])] if len(source.shape) == 4 else [source]
-    for frame in source or [None]:
-        shape = tuple(getattr(frame, "shape", ()))
-        if shape[2:] != (channels,) or 0 in shape or dtype_name(frame.dtype) != "uint8":
-            raise ValueError(f"source: expected uint8 frames [H, W, {channels}], got one of shape {list(shape)}")
-    return Frames(list(source))
+    if frames := frames_of(source, channels):
+        return Frames(frames)
+    kinds = dict.fromkeys(f"{x.dtype} {list(x.shape)}" if hasattr(x, "dtype") else type(x).__name__ for x in listed)
+    raise ValueError(f"source: expected uint8 frames [H, W, {channels}], got {', '.join(kinds)}")
 
 
 def _is_frame(value: Any) -> bool:
@@ -47,7 +63,7 @@ def _is_frame(value: Any) -> bool:
 
 
 class FrameResults(Results):
-    """`Results` of such a frame. It comes to the host when `orig_img` is first read, as for drawing or tracking."""
+    """`Results` of a frame on the GPU. It comes to the host when `orig_img` is first read, as to draw or track."""
 
     _frame: Array
 

@@ -13,8 +13,6 @@ from ultralytics import YOLO
 from .predictor import Predictor
 from .validators import VALIDATORS
 
-_COMPARABLE = type(None), bool, int, float, str, list, tuple, torch.device
-
 
 class AcceleratedYOLO(YOLO):
     """A copy of a model, with its settings and callbacks. With `max_graphs` of 0, there are no CUDA graphs."""
@@ -46,8 +44,16 @@ class AcceleratedYOLO(YOLO):
         """As `YOLO.predict`. A source may also be uint8 BGR frames on the GPU: [H, W, 3], [B, H, W, 3], or a list."""
         if predictor is not None:
             raise ValueError("predictor: an accelerated model runs its own. Give yours to the original model")
+        request = [(name, type(value), value) for name, value in (*self.overrides.items(), *kwargs.items())]
         with self._turn:
-            results = self._unstarted(source, kwargs)
+            if source is None or not self.predictor or self.predictor.request != request:
+                results = super().predict(source, stream=True, **kwargs)
+                self.predictor.remember(request)
+            else:  # Ultralytics would validate over 100 settings again.
+                vars(self.predictor.args).update(self.predictor.settings)
+                if not stream and (found := self.predictor.without_loop(source)):
+                    return found
+                results = self.predictor.stream_inference(source)
             self.predictor.stream = stream
             return self._streamed(results, self.predictor, copy.copy(self.predictor.args)) if stream else list(results)
 
@@ -57,18 +63,6 @@ class AcceleratedYOLO(YOLO):
             raise ValueError("validator: an accelerated model runs its own. Give yours to the original model")
         with self._turn:
             return super().val(**kwargs)
-
-    def _unstarted(self, source: Any, options: dict[str, Any]) -> Iterator[Any]:
-        """The generator of a call's results. Ultralytics validates over 100 settings, which a repeated call skips."""
-        request = [(name, type(value), value) for name, value in (*self.overrides.items(), *options.items())]
-        if source is not None and self.predictor and self.predictor.request == request:
-            vars(self.predictor.args).update(self.predictor.settings)
-            return self.predictor.stream_inference(source)
-        results = super().predict(source, stream=True, **options)
-        is_comparable = all(isinstance(value, _COMPARABLE) for *_, value in request)
-        self.predictor.request = request if is_comparable else None
-        self.predictor.settings = dict(vars(self.predictor.args))
-        return results
 
     def _streamed(self, results: Iterator[Any], predictor: Predictor, settings: Any) -> Iterator[Any]:
         """Other calls may have come between this one and its first frame."""

@@ -5,7 +5,9 @@ run, and a batch synchronizes once, for its counts.
 """
 
 import functools
-from typing import Any, NamedTuple
+import operator
+import time
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,29 +15,23 @@ from ultralytics.engine.results import Results
 from ultralytics.models.yolo.detect import DetectionPredictor
 from ultralytics.utils.ops import convert_torch2numpy_batch
 
-from tvm_vision import families
-from tvm_vision.families import Layout, Preprocessing, Selection
+from tvm_vision.families import Layout, Selection
+from tvm_vision.runtime.place import Array, ArrayPlace
 from tvm_vision.runtime.places import place_of
 
 from ..cuda_graphs import Graphs, Tensors
-from .frames import FrameResults, as_source
-from .geometry import ROW_COLUMNS, Size, rectangular_input, way_back
-from .masks import masks_of, without_padding
-from .rows import Rows, class_numbers, named_outputs, select_rows
+from .frames import as_source, frames_of, paths_of
+from .geometry import Size, rectangular_input, way_back
+from .inputs import network_input, preprocessing
+from .results import Selected, add_masks, add_rows, drop_empty_masks, empty_results
+from .rows import class_numbers, named_outputs, select_rows
 
 _HOST = torch.device("cpu")
-_LISTED_IMAGES = 16
-"""`letterbox` would compile another variant for a longer list."""
-
-
-class _Selected(NamedTuple):
-    output: torch.Tensor
-    """Trackers take it from here, to suppress it again at another threshold."""
-    prototypes: torch.Tensor | None
-    rows: Rows
-    image_rows: tuple[torch.Tensor, ...]
-    """Each image's padded rows, in its own pixels."""
-    counts: list[int]
+_EVENTS = [f"on_predict_{event}" for event in ("start", "batch_start", "postprocess_end", "batch_end", "end")]
+_LOOP_SETTINGS = "verbose", "save", "save_txt", "save_crop", "show", "embed", "visualize"
+"""With any of these, the loop does more than the three steps."""
+_WAYS_BACK = 8
+_COMPARABLE = type(None), bool, int, float, str, list, tuple, torch.device
 
 
 class Predictor(DetectionPredictor):
@@ -44,12 +40,23 @@ class Predictor(DetectionPredictor):
     """What the model was last called with."""
     settings: dict[str, Any]
     """What Ultralytics made of that."""
+    _idle_callbacks: list[list[Any]] | None = None
+    """Its callbacks, if the loop has run with those settings and had nothing to do but the three steps."""
 
     def __init__(self, task: str, max_graphs: int, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.done_warmup = True  # That would warm up Ultralytics' NMS.
+        self.settings = dict(vars(self.args))
         self._task = task
         self._graphs = Graphs(max_graphs) if max_graphs else None
+
+    def remember(self, request: list[tuple[str, type, Any]]) -> None:
+        """The present settings are those for a request. The caller may go on to change its lists."""
+        is_comparable = all(isinstance(value, _COMPARABLE) for *_, value in request)
+        self.request = [(name, kind, _own(value)) for name, kind, value in request] if is_comparable else None
+        self.settings = {name: _own(value) for name, value in vars(self.args).items()}
+        self.args.__dict__.update(self.settings)
+        self._idle_callbacks = None
 
     def setup_model(self, model: Any, verbose: bool = True) -> None:
         """It keeps what each call needs of the backend, whose attributes are slow to read."""
@@ -59,12 +66,14 @@ class Predictor(DetectionPredictor):
         self._place = place_of(torch.empty(0, device=self.device), "device")
         self._dtype = "float16" if backend.fp16 else "float32"
         self._channels = backend.channels
+        self._takes_frames = backend.channels in (1, 3)
         self._stride = backend.stride
+        self._ways_back = functools.lru_cache(_WAYS_BACK)(functools.partial(_way_back_at, self._place))
         self._takes_any_size = backend.format == "pt" or (backend.dynamic and backend.format != "imx")
         self._layout = Layout("nms-free" if backend.end2end else "yolov8", self._task, len(backend.names))
         if self._task == "pose":
             self._layout = self._layout._replace(keypoint_shape=tuple(backend.kpt_shape))
-        self._network = functools.partial(_outputs, backend, self._task)
+        self._network = functools.partial(_run, backend, self._task)
         self._layers = [backend.model] if self._graphs is not None else []
         if self.device.type == "cuda":
             backend.prefetch = True  # `setup_source` hides the device, by which the loop would decide this.
@@ -77,62 +86,76 @@ class Predictor(DetectionPredictor):
             raise ValueError(f"device: expected a CUDA device with cuda_graph, got {self._device}")
         super().setup_source(as_source(source, self._channels), stride or self._stride)
         self.device = _HOST
+        callbacks = [list(self.callbacks.get(event, ())) for event in _EVENTS]
+        is_busy = any(getattr(self.args, name) for name in _LOOP_SETTINGS) or not all(map(_are_built_in, callbacks))
+        is_remembered = all(map(operator.is_, vars(self.args).values(), self.settings.values()))
+        self._idle_callbacks = callbacks if is_remembered and not is_busy else None
 
     def run_callbacks(self, event: str) -> None:
         self.device = self._device
         super().run_callbacks(event)
 
+    def without_loop(self, source: Any) -> list[Results] | None:
+        """The results for frames in memory, or None if they need the loop. The GPU would be idle at both its ends."""
+        start = time.perf_counter()
+        is_idle = list(map(self.callbacks.get, _EVENTS)) == self._idle_callbacks
+        if not (is_idle and self._takes_frames and (frames := frames_of(source, self._channels))):
+            return None
+        with torch.inference_mode():
+            pixels = self._letterboxed(frames)
+            launch = time.perf_counter()
+            outputs = self._outputs(pixels)
+            self.batch = paths_of(frames), frames, [""] * len(frames)
+            selected = self._select(pixels, self.args.iou, **outputs)
+            self.results = results = empty_results(frames, self.batch[0], self.model.names)
+            counts = selected.rows.count.tolist()
+            arrival = time.perf_counter()
+            self._fill(results, selected, counts)
+        share = 1000 / len(frames)
+        self.speed = {
+            "preprocess": (launch - start) * share,
+            "inference": (arrival - launch) * share,
+            "postprocess": (time.perf_counter() - arrival) * share,
+        }
+        for result in results:
+            result.speed = self.speed.copy()
+        return results
+
     def preprocess(self, im: Any) -> torch.Tensor:
         """Tensors are inputs already. Float and multispectral images are not ones that `letterbox` takes."""
-        if isinstance(im, torch.Tensor) or self._channels not in (1, 3) or any(map(_is_float, im)):
+        if isinstance(im, torch.Tensor) or not self._takes_frames or any(map(_is_float, im)):
             return super().preprocess(im)
-        sizes = set(map(_size, im))
-        input_wh = self.imgsz[1], self.imgsz[0]
-        is_filled = False
-        if len(sizes) == 1 and self.args.rect and self._takes_any_size:
-            input_wh, is_filled = rectangular_input(sizes.pop(), input_wh, self._stride)
-        how = _preprocessing(self._channels, is_filled)
-        images = families.to_place(im, self._place, functools.partial(families.rows_read, input_wh, how))
-        parts = [
-            families.preprocess(images[start : start + _LISTED_IMAGES], input_wh, how, "bgr", self._dtype)
-            for start in range(0, len(images), _LISTED_IMAGES)
-        ]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        return self._letterboxed(im)
 
-    def inference(self, im: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        """With NMS, so that the time it takes is the GPU's."""
+    def inference(self, im: torch.Tensor) -> Any:
+        """With NMS, and it synchronizes, so that the time it takes is the GPU's."""
         if self.args.embed:
-            return super().inference(im, *args, **kwargs)
-        if self._graphs is None or self.args.augment or self.args.visualize or self._tracks_by_features():
-            outputs = named_outputs(super().inference(im, *args, **kwargs), self._task)
-        else:
-            outputs = self._graphs.run(None, self._network, (im,), self._layers)
-        return self._select(im, self.args.iou, **outputs)
+            return super().inference(im)
+        selected = self._select(im, self.args.iou, **self._outputs(im))
+        self._synchronize()
+        return selected
 
     def postprocess(self, preds: Any, img: torch.Tensor, orig_imgs: Any, iou: float | None = None) -> list[Results]:
         """`preds` is what `inference` returned, or the network's output."""
-        if not isinstance(preds, _Selected):
+        if not isinstance(preds, Selected):
             preds = self._select(img, self.args.iou if iou is None else iou, **named_outputs(preds, self._task))
         if isinstance(orig_imgs, torch.Tensor):
-            orig_imgs = _as_images(orig_imgs)
-        features = getattr(self, "_feats", None) if self.args.mode == "track" else None
-        names = self.model.names
-        results = []
-        for number, (image, path, count) in enumerate(zip(orig_imgs, self.batch[0], preds.counts, strict=True)):
-            rows = preds.image_rows[number][:count]
-            if self._task == "segment" and count:
-                masks = self._masks(preds, number, _input_size(img), _size(image))
-                parts = _segments(rows, masks, keeps_empty=features is not None)
-            else:
-                parts = _parts(rows, self._layout)
-            results.append((Results if isinstance(image, np.ndarray) else FrameResults)(image, path, names, **parts))
-        if features is not None:
-            indices = [row[:count].long() for row, count in zip(preds.rows.indices, preds.counts, strict=True)]
-            for result, vectors in zip(results, self.get_obj_feats(features, indices), strict=True):
-                result.feats = vectors
-        if self._task != "detect" and self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()  # Results may be read on any stream.
+            orig_imgs = convert_torch2numpy_batch(orig_imgs)[..., ::-1]
+        results = empty_results(orig_imgs, self.batch[0], self.model.names)
+        self._fill(results, preds, preds.rows.count.tolist())
         return results
+
+    def _letterboxed(self, images: list[Array]) -> torch.Tensor:
+        input_wh = self.imgsz[1], self.imgsz[0]
+        is_filled = False
+        if self.args.rect and self._takes_any_size and len(sizes := set(map(_size, images))) == 1:
+            input_wh, is_filled = rectangular_input(sizes.pop(), input_wh, self._stride)
+        return network_input(images, input_wh, preprocessing(self._channels, is_filled), self._place, self._dtype)
+
+    def _outputs(self, pixels: torch.Tensor) -> Tensors:
+        if self._graphs is None or self.args.augment or self.args.visualize or self._tracks_by_features():
+            return named_outputs(super().inference(pixels), self._task)
+        return self._graphs.run(None, self._network, (pixels,), self._layers)
 
     def _tracks_by_features(self) -> bool:
         """A tracker's re-identification reads the head's inputs through a hook, which a graph would not run."""
@@ -140,67 +163,58 @@ class Predictor(DetectionPredictor):
 
     def _select(
         self, pixels: torch.Tensor, iou: float, output: torch.Tensor, prototypes: torch.Tensor | None = None
-    ) -> _Selected:
+    ) -> Selected:
         args = self.args
         selection = Selection(args.conf, args.max_det, class_numbers(args.classes), iou, False, args.agnostic_nms)
         rows = select_rows(output, self._layout, selection)
-        input_wh = _input_size(pixels)
+        input_wh = pixels.shape[3], pixels.shape[2]
         images = self.batch[1]
-        sizes = [input_wh] * len(images) if isinstance(images, torch.Tensor) else list(map(_size, images))
-        pad, gain, low, high = self._place.send(way_back(self._layout, rows.table.shape[2], input_wh, sizes))
-        image_rows = (rows.table - pad).div_(gain).clamp_(low, high).unbind()
-        return _Selected(output, prototypes, rows, image_rows, rows.count.tolist())
+        sizes = (input_wh,) * len(images) if isinstance(images, torch.Tensor) else tuple(map(_size, images))
+        pad, gain, low, high = self._ways_back(self._layout, rows.table.shape[2], input_wh, sizes)
+        return Selected(output, prototypes, input_wh, rows, (rows.table - pad).div_(gain).clamp_(low, high).unbind())
 
-    def _masks(self, selected: Any, number: int, input_wh: Size, image_wh: Size) -> torch.Tensor:
-        count = selected.counts[number]
-        prototypes = selected.prototypes[number]
-        if not self.args.retina_masks:
-            return masks_of(selected.rows.table[number, :count], prototypes, input_wh)
-        return masks_of(selected.image_rows[number][:count], without_padding(prototypes, input_wh, image_wh), image_wh)
+    def _fill(self, results: list[Results], selected: Selected, counts: list[int]) -> None:
+        for result, rows, count in zip(results, selected.image_rows, counts, strict=True):
+            add_rows(result, rows[:count], self._layout)
+        if self._task == "segment":
+            for number, result in enumerate(results):
+                add_masks(result, selected, number, self.args.retina_masks)
+        if self.args.mode == "track" and (features := getattr(self, "_feats", None)) is not None:
+            indices = [row[:count].long() for row, count in zip(selected.rows.indices, counts, strict=True)]
+            for result, vectors in zip(results, self.get_obj_feats(features, indices), strict=True):
+                result.feats = vectors
+        elif self._task == "segment":
+            for result in results:
+                drop_empty_masks(result)
+        if self._task in ("segment", "obb"):
+            self._synchronize()  # Results may be read on any stream.
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
 
 
-@functools.cache
-def _preprocessing(channels: int, is_filled: bool) -> Preprocessing:
-    """An image that fills its input is stretched. Letterboxed, it might shrink by a pixel to fit a rounded side."""
-    return Preprocessing("stretch" if is_filled else "ultralytics", channel_order="gray" if channels == 1 else "rgb")
-
-
-def _outputs(backend: Any, task: str, pixels: torch.Tensor) -> Tensors:
+def _run(backend: Any, task: str, pixels: torch.Tensor) -> Tensors:
     return named_outputs(backend(pixels), task)
 
 
-def _parts(rows: torch.Tensor, layout: Layout) -> Tensors:
-    """The arguments of `Results`."""
-    if layout.task == "detect":
-        return {"boxes": rows}
-    if layout.task == "obb":
-        return {"obb": torch.cat([rows[:, :4], rows[:, ROW_COLUMNS:], rows[:, 4:ROW_COLUMNS]], 1)}
-    parts = {"boxes": rows[:, :ROW_COLUMNS]}
-    if layout.task == "pose":
-        parts["keypoints"] = rows[:, ROW_COLUMNS:].unflatten(1, layout.keypoint_shape)
-    return parts
+def _own(value: Any) -> Any:
+    return value.copy() if type(value) is list else value
 
 
-def _segments(rows: torch.Tensor, masks: torch.Tensor, keeps_empty: bool) -> Tensors:
-    if not keeps_empty and not all((is_seen := masks.view(torch.bool).flatten(1).any(1)).tolist()):
-        rows, masks = rows[is_seen], masks[is_seen]
-    return {"boxes": rows[:, :ROW_COLUMNS], "masks": masks}
+def _way_back_at(place: ArrayPlace, *geometry: Any) -> tuple[torch.Tensor, ...]:
+    return place.send(way_back(*geometry)).unbind()
 
 
-def _size(image: Any) -> Size:
+def _are_built_in(callbacks: list[Any]) -> bool:
+    """Those do nothing, or send analytics."""
+    return all(str(getattr(callback, "__module__", "")).startswith("ultralytics.utils.") for callback in callbacks)
+
+
+def _size(image: Array) -> Size:
     shape = image.shape
     return shape[1], shape[0]
 
 
-def _input_size(pixels: torch.Tensor) -> Size:
-    shape = pixels.shape
-    return shape[3], shape[2]
-
-
-def _is_float(image: Any) -> bool:
+def _is_float(image: Array) -> bool:
     return isinstance(image, np.ndarray) and image.dtype != np.uint8
-
-
-def _as_images(pixels: torch.Tensor) -> np.ndarray:
-    """The BGR images that a network's input shows."""
-    return convert_torch2numpy_batch(pixels)[..., ::-1]
