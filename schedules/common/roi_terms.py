@@ -7,13 +7,14 @@ The host does not know the boxes, so without a sampling ratio each has the capac
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 from tvm import tirx
 
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Schedule
-from tvm_vision.language.expr import Expr, bits_of, cast, compute_type, dtype_of, product, select, unravel
+from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, product, select, unravel
 from tvm_vision.ops.images.sampling import Span
 from tvm_vision.ops.rcnn.roi_align import PoolRois
 from tvm_vision.ops.rcnn.roi_bins import Bins
@@ -22,17 +23,17 @@ ROWS = 0
 COLUMNS = 1
 _MIN_PARALLEL_BINS = 4096
 """A heuristic: with fewer bins than this, starting a CPU thread takes longer than the work."""
-_ALLOWED_BYTES = 32 << 20
-"""The terms may take this much scratch memory, or as much as the result if that is more."""
+_ALLOWED_TERMS = 1 << 22
+"""32 MiB in float32."""
 
 
-def max_boxes(request: PoolRois) -> Expr:
-    """How many boxes' terms fit the scratch memory that a call may take: at least one, and at most all."""
-    _, _, height, width = request.shape
-    term_bytes = 4 + bits_of(compute_type(request.dtype)) // 8
-    box_bytes = product(sum(_capacities(request)) + height + width, term_bytes)
-    allowed = tirx.max(product(*request.shape, bits_of(request.dtype) // 8), _ALLOWED_BYTES)
-    return cast(tirx.min(tirx.max(allowed // tirx.max(box_bytes, 1), 1), cast(request.boxes.count, "int64")), "int32")
+def allowed_terms(request: PoolRois) -> Expr:
+    """How many terms a call may keep: a fixed number, or those that take as much memory as a float32 result."""
+    return tirx.max(math.prod(request.shape) // 2, _ALLOWED_TERMS)
+
+
+def slots_per_box(request: PoolRois) -> Expr:
+    return sum(_capacities(request))
 
 
 def _capacities(request: PoolRois) -> list[Expr]:
@@ -50,35 +51,30 @@ def _capacities(request: PoolRois) -> list[Expr]:
 
 
 class Terms:
-    """The terms of some boxes, by default all. The constructor adds the loop that fills them to the program.
+    """The terms of the boxes `held`, which are numbered from 0 here, and whose slots must not exceed `max_slots`.
 
-    The tables have `capacity` rows, and hold the boxes `held`, which are numbered from 0 here.
+    The constructor adds the loop that fills them to the program. The tables' sizes are formulas that every call
+    evaluates and that TVM repeats in each of its checks, so they are kept short.
     """
 
-    def __init__(
-        self,
-        program: ir.Program,
-        request: PoolRois,
-        schedule: Schedule,
-        capacity: Expr = None,
-        held: Span | None = None,
-    ) -> None:
-        _, _, height, width = request.shape
-        boxes = request.boxes.count if capacity is None else capacity
-        self._held = held or Span(0, boxes)
+    def __init__(self, program: ir.Program, request: PoolRois, schedule: Schedule, held: Span, max_slots: Expr) -> None:
+        boxes, _, height, width = request.shape
+        self._held = held
         self._request = request
         self._height = height
         self._capacities = _capacities(request)
+        size = tirx.min(product(boxes, slots_per_box(request)), product(max_slots))
+        shape = held.size, ir.host_let(slots_per_box(request))
         self.addresses = program.array("addresses", (boxes,), "uint64")
         """The address of each box's feature map."""
         self.channel_strides = program.array("channel_strides", (boxes,), "int32")
-        self.offsets = program.array("offsets", (boxes, sum(self._capacities)), "int32")
+        self.offsets = ir.Array(program.array("offsets", (size,), "int32").buffer, shape)
         """For each box and slot, the offset of a term's row or column within a channel."""
-        self.weights = program.array("weights", self.offsets.shape, compute_type(request.dtype))
+        self.weights = ir.Array(program.array("weights", (size,), compute_type(request.dtype)).buffer, shape)
         self._slots = program.array("slots", (boxes, height + width, 2), "int32")
-        tasks = self._held.size * (height + width)
+        tasks = held.size * (height + width)
         for task in schedule.each(tasks, tasks < _MIN_PARALLEL_BINS):
-            self._fill(*map(ir.let, unravel(task, (self._held.size, height + width))))
+            self._fill(*map(ir.let, unravel(task, (held.size, height + width))))
 
     def slots(self, k: Expr, axis: int, number: Expr) -> Span:
         """The slots that hold the terms of one row or column of box k's bins. `axis` is ROWS or COLUMNS."""

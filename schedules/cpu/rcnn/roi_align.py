@@ -15,7 +15,7 @@ from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, compute_type, product, select, unravel
 from tvm_vision.ops.images.sampling import Span
 from tvm_vision.ops.rcnn.roi_align import PoolRois
-from tvm_vision.schedules.common.roi_terms import COLUMNS, ROWS, Terms, max_boxes
+from tvm_vision.schedules.common.roi_terms import COLUMNS, ROWS, Terms, allowed_terms, slots_per_box
 
 from ..schedule import CpuSchedule
 from ..vectors import lanes
@@ -30,13 +30,13 @@ _MIN_PARALLEL_SAMPLES = 1 << 16
 @CpuSchedule.program(PoolRois)
 def pool_rois(request: PoolRois, schedule: CpuSchedule) -> te.Tensor:
     boxes, channels, *_ = request.shape
-    capacity = max_boxes(request)
+    max_slots = tirx.max(allowed_terms(request), slots_per_box(request))
     with ir.Program("roi_align") as program:
         pooled = program.array("pooled", request.shape, request.dtype)
-        step = ir.let(tirx.max(capacity, 1))
+        step = ir.let(max_slots // tirx.max(slots_per_box(request), 1))
         for first in ir.loop(0, boxes, step):
             held = Span(ir.let(first), ir.let(first + tirx.min(boxes - first, step)))
-            terms = Terms(program, request, schedule, capacity, held)
+            terms = Terms(program, request, schedule, held, max_slots)
             grid = tirx.ceildiv(channels, _CHUNK), held.size
             for task in schedule.each(grid[0] * grid[1], _is_small(request)):
                 chunk, k = map(ir.let, unravel(task, grid))

@@ -19,10 +19,10 @@ import attrs
 from tvm import te, tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, cast, compute_type, select, unravel
+from tvm_vision.language.expr import Expr, cast, compute_type, product, select, unravel
 from tvm_vision.ops.images.sampling import Span
 from tvm_vision.ops.rcnn.roi_align import PoolRois
-from tvm_vision.schedules.common.roi_terms import COLUMNS, ROWS, Terms, max_boxes
+from tvm_vision.schedules.common.roi_terms import COLUMNS, ROWS, Terms, allowed_terms, slots_per_box
 
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.memory import load_readonly
@@ -75,15 +75,14 @@ def pool_rois(request: PoolRois, schedule: CudaSchedule) -> te.Tensor:
     config = schedule.config(RoiAlignConfig)
     strides = request.pyramid.levels[0].strides
     boxes, channels, *_ = request.shape
-    is_fused = tirx.any(channels <= config.max_fused_channels, max_boxes(request) < boxes)
+    max_slots = select(channels <= config.max_fused_channels, 0, allowed_terms(request))
     with ir.Program("roi_align") as program:
         pooled = program.array("pooled", request.shape, request.dtype)
         with ir.cases() as case:
-            with case(is_fused):
+            with case(ir.host_let(product(boxes, slots_per_box(request)) > product(max_slots))):
                 pool_fused(request, pooled, schedule)
             with case():
-                terms = Terms(program, request, schedule, select(is_fused, 0, boxes), Span(0, boxes))
-                pooling = _Pooling(request, pooled, terms)
+                pooling = _Pooling(request, pooled, Terms(program, request, schedule, Span(0, boxes), max_slots))
                 with ir.cases() as layout:
                     with layout(strides.channel < strides.column):
                         _pool_channels_last(pooling, config.channels_last)

@@ -125,8 +125,8 @@ class _Tile:
     def draw(self, result: ir.Array) -> None:
         own = [Span(ir.let(self._own_pixels[k, 0]), ir.let(self._own_pixels[k, 1])) for k in range(2)]
         lengths = self._request.prototypes.shape[-1], self._request.prototypes.shape[-2]
-        mappings = [[ir.let(self._mapping[k, i]) for i in range(2)] for k in range(2)]
-        axes = [Axis(lengths[k], *mappings[k], Span(0, lengths[k]), own[k]) for k in range(2)]
+        scales, shifts = ([ir.let(self._mapping[k, i]) for k in range(2)] for i in range(2))
+        axes = [Axis(lengths[k], scales[k], shifts[k], Span(0, lengths[k]), own[k]) for k in range(2)]
         meeting = ir.let(self._meeting[0])
         for i in self._block.strided(own[0].size * own[1].size):
             x, y = ir.let(own[0].first + i % own[0].size), ir.let(own[1].first + i // own[0].size)
