@@ -19,6 +19,7 @@ from .instance_losses import Positives, keypoint_loss, mask_loss
 from .parts import is_stock, require_stock, require_unpatched
 from .pooling import Inferred
 from .readback import Readback
+from .regions import are_below, as_rois
 from .step import Step
 from .targets import Targets
 from .two_stage import Branch, TwoStage, mixes_boxes
@@ -110,9 +111,7 @@ class RcnnLosses:
     def _sample(self, targets: Targets, proposals: torch.Tensor, count: torch.Tensor) -> Sampled:
         """The targets' own boxes are candidates too."""
         boxes = torch.cat([proposals[..., 1:], targets.boxes], 1)
-        is_real = torch.cat(
-            [_are_below(count, proposals.shape[1]), _are_below(targets.count, targets.boxes.shape[1])], 1
-        )
+        is_real = torch.cat([are_below(count, proposals.shape[1]), are_below(targets.count, targets.boxes.shape[1])], 1)
         if self.heads.matcher.allow_low_quality:
             boxes.masked_fill_(~is_real[..., None], 0)  # Padding may be no target's best match.
         matches = self.heads.matcher(boxes, targets)
@@ -122,16 +121,16 @@ class RcnnLosses:
         sample = self.heads.sampler(labels > 0, labels == 0)
         boxes = gather_rows(boxes, sample.indices)
         own = own.gather(1, sample.indices)
-        images = torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
         return Sampled(
-            torch.cat([images[:, None, None].expand(*boxes.shape[:2], 1), boxes], 2),
+            as_rois(boxes),
             labels.gather(1, sample.indices).where(sample.is_real, _PADDING),
             own,
             encode_boxes(gather_rows(targets.boxes, own), boxes, weights=self.model.weights),
         )
 
     def _instance_losses(self, step: Step, maps: Tensors, sampled: Sampled, counts: list[int]) -> Tensors:
-        positives = Positives(counts, *(_first_rows(field, counts) for field in sampled[:3]))
+        fields = sampled.rois, sampled.labels, sampled.matches
+        positives = Positives(counts, *(_first_rows(field, counts) for field in fields))
         losses = {}
         if masks := self.model.masks:
             losses["loss_mask"] = mask_loss(masks(maps, positives.rois, step.tallest), positives, step)
@@ -186,11 +185,6 @@ def _smooth_l1(predicted: torch.Tensor, expected: torch.Tensor, is_positive: tor
 def _by_anchor(levels: Sequence[torch.Tensor], fields: int) -> torch.Tensor:
     """From each level's [B, A * fields, H, W] to [B, N, fields], in the order of the anchors."""
     return torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2).reshape(len(levels[0]), -1, fields)
-
-
-def _are_below(count: torch.Tensor, length: int) -> torch.Tensor:
-    """[B, length]: whether each index is below its image's count."""
-    return torch.arange(length, dtype=count.dtype, device=count.device) < count[:, None]
 
 
 def _first_rows(rows: torch.Tensor, counts: list[int] | None) -> torch.Tensor:

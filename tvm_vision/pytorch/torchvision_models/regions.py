@@ -15,7 +15,7 @@ class Regions:
         self._is_real = None
         if not is_padded:
             rois = rois[:, : max(1, *count.tolist())]
-            self._is_real = torch.arange(rois.shape[1], device=count.device) < count[:, None]
+            self._is_real = are_below(count, rois.shape[1])
         self._shape = rois.shape[:2]
         self.boxes = rois[..., 1:]
         self.count = count
@@ -24,8 +24,7 @@ class Regions:
 
     @classmethod
     def around(cls, boxes: torch.Tensor, count: torch.Tensor, is_padded: bool) -> Self:
-        images = torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
-        return cls(torch.cat([images[:, None, None].expand(*boxes.shape[:2], 1), boxes], 2), count, is_padded)
+        return cls(as_rois(boxes), count, is_padded)
 
     def flattened(self, values: torch.Tensor) -> torch.Tensor:
         """From [B, M, ...], the rows [K, ...] that the heads run on."""
@@ -37,3 +36,14 @@ class Regions:
         if self._is_real is None:
             return rows.reshape(shape)
         return rows.new_zeros(shape).index_put_((self._is_real,), rows)
+
+
+def as_rois(boxes: torch.Tensor) -> torch.Tensor:
+    """[B, M, 5]: boxes [B, M, 4], each after the index of its image."""
+    images = torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
+    return torch.cat([images[:, None, None].expand(*boxes.shape[:2], 1), boxes], 2)
+
+
+def are_below(count: torch.Tensor, length: int) -> torch.Tensor:
+    """[B, length]: whether each index is below its image's count."""
+    return torch.arange(length, dtype=count.dtype, device=count.device) < count[:, None]
