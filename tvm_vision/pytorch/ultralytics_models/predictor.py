@@ -1,7 +1,7 @@
 """Our steps in the hooks of Ultralytics' predictor. Its own loop loads sources, runs callbacks, logs and saves.
 
 Only the layers are in a CUDA graph, so frames of any size and any thresholds share it. NMS is launched while the layers
-run, and a batch synchronizes once, for its counts.
+run, and the host then waits for the counts.
 """
 
 import functools
