@@ -22,6 +22,11 @@ _EMULATED = ["emulator-forward", "emulator-backward"]
 _ONCE = ["cpu", "gpu" if HAS_GPU else "emulator-shuffled"]
 
 
+def pytest_collection_modifyitems(items):
+    """The Relay suite is one test of several minutes. Started late, it would leave the other workers idle."""
+    items.sort(key=lambda item: item.name != "test_under_relay")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _cache(request, tmp_path_factory):
     """Modules go to pytest's cache folder, so that tests leave the user's alone and a second run is quick."""

@@ -61,7 +61,7 @@ def test_any_rectangles_on_any_window(on, rng, samples, width, height):
 
 @pytest.mark.parametrize(("features", "samples"), [(140_000, 1), (1, 66_000), (0, 4), (4, 0)])
 def test_counts_beyond_16_bits_and_of_none(once, rng, features, samples):
-    integral = tv.reference.integral_image(textures(rng, samples, 4, 3))
+    integral = tv.reference.integral_image(textures(rng, samples, 4, 3), channels_last=False)
     once.check("haar_features", integral, any_rectangles(rng, features, 4, 3))
 
 

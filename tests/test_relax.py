@@ -18,6 +18,7 @@ from tvm_vision.api.call import call
 from tvm_vision.compiler import codegen, nvrtc
 from tvm_vision.compiler.cache import load_or_build
 from tvm_vision.compiler.cuda_source import CudaSource
+from tvm_vision.compiler.logs import size_of
 from tvm_vision.compiler.lower import lower
 from tvm_vision.compiler.settings import tuned
 from tvm_vision.compiler.targets import Cuda
@@ -270,9 +271,8 @@ def test_a_graph_drives_the_cuda_schedules(operator, is_symbolic, emulate, monke
 
     def emulated_call(builder, variant, arguments, target):
         node = make_call(relax.BlockBuilder(), variant, arguments, CUDA)
-        module = load_or_build(
-            tuned(variant, f"cuda:{CUDA.attrs['arch']}", calls._static_size(arguments)), EmulatedCuda("sm_90")
-        )
+        size = size_of(list(map(calls._described, arguments)))
+        module = load_or_build(tuned(variant, f"cuda:{CUDA.attrs['arch']}", size), EmulatedCuda("sm_90"))
         tvm.register_global_func("emulated", module.function, override=True)
         return relax.call_dps_packed("emulated", node.args[1], list(node.ty_args[0].fields))
 

@@ -5,6 +5,7 @@ import pytest
 import tvm_vision as tv
 from tests.test_nms import INF, NAN, A, F, chain, falling
 from tests.test_rotated import ROTATED
+from tvm_vision.reference.nms.soft import _decay
 from tvm_vision.selfcheck.samples import clustered_boxes, rotated_boxes, scores
 
 HALF = [0, 0, 10, 5]
@@ -66,7 +67,7 @@ def test_gaussian_in_float64(once, rng):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-7), ("float64", 1e-13)])
 def test_the_weight_is_the_exponential(dtype, tolerance):
     x = np.geomspace(1e-9, 86, 10_000).astype(dtype)
-    np.testing.assert_allclose(tv.reference.overlaps._decay(x), np.exp(-x.astype("float64")), rtol=tolerance)
+    np.testing.assert_allclose(_decay(x), np.exp(-x.astype("float64")), rtol=tolerance)
 
 
 @pytest.mark.parametrize("method", ["linear", "gaussian"])
