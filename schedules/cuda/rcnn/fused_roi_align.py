@@ -37,7 +37,7 @@ class FusedRoiAlignConfig:
     samples: int = 8
     """How many samples of a bin a round takes along each axis."""
     rows_in_flight: int = 3
-    resident_warps: int = 32
+    resident_warps: int = 24
 
     search_space: ClassVar = {"samples": (8, 16), "rows_in_flight": (2, 3, 4), "resident_warps": (24, 32, 40)}
 

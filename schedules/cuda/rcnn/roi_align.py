@@ -59,14 +59,14 @@ class RoiAlignConfig:
     warps: int = 4
     """The warps of a block, for NCHW features."""
     channels_last: ThreadBudget = _CHANNELS_LAST[0]
-    max_fused_channels: int = 16
-    """Up to this many channels, the fused kernel is used."""
+    max_fused_channels: int = 4
+    """The fused kernel takes up to this many channels, or twice as many channels-last. On an H100 it loses beyond."""
 
     search_space: ClassVar = {
         "channels_first": _CHANNELS_FIRST,
         "warps": (2, 4, 8),
         "channels_last": _CHANNELS_LAST,
-        "max_fused_channels": (4, 16, 64),
+        "max_fused_channels": (4, 8),
     }
 
 
@@ -76,15 +76,20 @@ def pool_rois(request: PoolRois, schedule: CudaSchedule) -> te.Tensor:
     strides = request.pyramid.levels[0].strides
     boxes, channels, *_ = request.shape
     max_slots = select(channels <= config.max_fused_channels, 0, allowed_terms(request))
+    is_channels_last = strides.channel < strides.column
+    is_fused = tirx.any(
+        product(boxes, slots_per_box(request)) > product(max_slots),
+        tirx.all(is_channels_last, channels <= 2 * config.max_fused_channels),
+    )
     with ir.Program("roi_align") as program:
         pooled = program.array("pooled", request.shape, request.dtype)
         with ir.cases() as case:
-            with case(ir.host_let(product(boxes, slots_per_box(request)) > product(max_slots))):
+            with case(ir.host_let(is_fused)):
                 pool_fused(request, pooled, schedule)
             with case():
                 pooling = _Pooling(request, pooled, Terms(program, request, schedule, Span(0, boxes), max_slots))
                 with ir.cases() as layout:
-                    with layout(strides.channel < strides.column):
+                    with layout(is_channels_last):
                         _pool_channels_last(pooling, config.channels_last)
                     with layout():
                         _pool_channels_first(pooling, config.channels_first, config.warps)
