@@ -25,7 +25,8 @@ def mask_inputs(rng, planes, cells, size, count=5):
         (2, (1, 1), (3, 70)),
         (2, (150, 90), (37, 41)),
         (33, (31, 30), (31, 30)),
-        (2, (500, 9), (1500, 40)),  # Too many logits under a band for shared memory.
+        (2, (500, 9), (1500, 40)),  # Only the logits under a lower band fit shared memory.
+        (2, (900, 3), (1000, 12)),  # Those of no band do.
         (0, (4, 4), (1, 1)),
     ],
 )
@@ -34,10 +35,10 @@ def test_prototype_masks_of_any_size(on, rng, planes, cells, size):
 
 
 def test_small_masks_share_tiles_but_not_values_that_are_not_finite(on, rng):
-    coefficients, planes, boxes = mask_inputs(rng, 3, (35, 18), (60, 33), count=35)
+    coefficients, planes, boxes = mask_inputs(rng, 3, (35, 18), (60, 25), count=35)
     coefficients[3, 2], planes[2, 7, 15], boxes[16:32] = np.nan, np.inf, 0
     with np.errstate(invalid="ignore"):
-        assert on.check("prototype_masks", coefficients, planes, boxes, (60, 33))[32:].any()
+        assert on.check("prototype_masks", coefficients, planes, boxes, (60, 25))[32:].any()
 
 
 def test_prototype_masks_against_pytorch(either, rng):

@@ -4,7 +4,7 @@ A block clears a band of one mask's rows, at the speed of a memset. Where the ba
 under that part into shared memory, and its warps then go down strips of 32 columns and set the pixels.
 
 That suits masks that are much larger than their prototypes, where writing them is most of the work. For other masks,
-and where a band's logits might not fit, `mask_tiles.py` does the work instead.
+and where not even a low band's logits would fit, `mask_tiles.py` does the work instead.
 """
 
 from typing import ClassVar
@@ -13,7 +13,7 @@ import attrs
 from tvm import te, tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, dtype_of, product
+from tvm_vision.language.expr import Expr, cast, dtype_of, product, select
 from tvm_vision.ops.images.placement import Pair
 from tvm_vision.ops.images.sampling import Span, Tap
 from tvm_vision.ops.yolo.masks import Axis, Masks
@@ -23,21 +23,22 @@ from ..primitives.memory import clear
 from ..schedule import CudaSchedule
 from .mask_tiles import draw_tiles
 
+_MIN_BAND_ROWS = 4
+"""A heuristic: in a lower band, most logits would be computed again by its neighbors."""
+
 
 @attrs.frozen
 class MasksConfig:
     threads: int = 256
     resident: int = 4
     rows_per_block: int = 32
-    """The rows of a block."""
+    """The most rows of a band."""
     rows_per_warp: int = 8
     """The rows that a warp sets at a time."""
     in_flight: int = 16
     """How many prototypes a thread reads before it adds any."""
     capacity: int = 4096
     """The logits that shared memory holds: 16 KiB of float32, so that several blocks fit a multiprocessor."""
-    max_tiled_zoom: int = 2
-    """Masks with up to this many rows for each row of the prototypes are drawn in tiles."""
 
     search_space: ClassVar = {
         "threads": (128, 256),
@@ -45,7 +46,6 @@ class MasksConfig:
         "rows_per_block": (16, 32, 64),
         "rows_per_warp": (8, 16),
         "in_flight": (8, 16, 32),
-        "max_tiled_zoom": (1, 2, 4),
     }
 
 
@@ -55,32 +55,39 @@ def masks(request: Masks, schedule: CudaSchedule) -> te.Tensor:
     with ir.Program("masks") as program:
         result = program.array("masks", request.shape, "bool")
         placement = request.placement(ir.host_let)
+        band_rows = _band_rows(request, placement, config)
         with ir.cases() as case:
-            with case(_suits_bands(request, placement, config)):
-                _draw_bands(request, result, placement, config)
+            with case(band_rows >= _MIN_BAND_ROWS):
+                _draw_bands(request, result, placement, band_rows, config)
             with case():
                 draw_tiles(request, result, placement, schedule)
     return result.tensor
 
 
-def _suits_bands(request: Masks, placement: tuple[Pair, Pair], config: MasksConfig) -> Expr:
-    """Whether the masks are upsampled enough, and the logits under a whole band are sure to fit shared memory."""
+def _band_rows(request: Masks, placement: tuple[Pair, Pair], config: MasksConfig) -> Expr:
+    """The rows of a band whose logits are sure to fit shared memory, or 0 if masks are upsampled by 1.5 or less.
+
+    On an H100, with boxes of ordinary sizes, tiles are faster at a factor of 1, and bands at 2.
+    """
     *_, height, width = request.prototypes.shape
     covered_rows = tirx.ceildiv(product(height, placement[1].height), tirx.max(product(request.input_size.height), 1))
-    cells = ir.host_let(covered_rows)
-    pixels = tirx.max(product(request.size.height), 1)
+    cells = ir.host_let(tirx.max(covered_rows, 1))
+    pixels = product(request.size.height)
     # Interpolation reads up to two more rows. The rest of the margin is for the rounding of positions.
-    band_rows = cells * config.rows_per_block // pixels + 4 + (height >> 20)
-    return tirx.all(pixels > cells * config.max_tiled_zoom, band_rows * width <= config.capacity)
+    fitting_cells = tirx.max(config.capacity // tirx.max(width, 1) - 4 - (height >> 20), 0)
+    rows = tirx.min(pixels * fitting_cells // cells, config.rows_per_block)
+    return ir.host_let(cast(select(2 * pixels > 3 * cells, rows, 0), "int32"))
 
 
-def _draw_bands(request: Masks, result: ir.Array, placement: tuple[Pair, Pair], config: MasksConfig) -> None:
+def _draw_bands(
+    request: Masks, result: ir.Array, placement: tuple[Pair, Pair], band_rows: Expr, config: MasksConfig
+) -> None:
     width, height = request.size
-    bands = ir.host_let(tirx.ceildiv(height, config.rows_per_block))
+    bands = ir.host_let(tirx.ceildiv(height, tirx.max(band_rows, 1)))
     with kernel(request.count * bands, config.threads, config.resident) as block:
         mask = request.locate(ir.let(block.index // bands))
-        top = ir.let(block.index % bands * config.rows_per_block)
-        bottom = ir.let(tirx.min(top + config.rows_per_block, height))
+        top = ir.let(block.index % bands * band_rows)
+        bottom = ir.let(tirx.min(top + band_rows, height))
         clear(block, result[*mask, top, 0], ir.let((bottom - top) * width))
         columns, rows = request.axes(mask, placement)
         box_rows = Span(ir.let(tirx.max(rows.pixels.first, top)), ir.let(tirx.min(rows.pixels.stop, bottom)))
