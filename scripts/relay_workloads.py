@@ -40,14 +40,12 @@ def _proposal(batch: int) -> Workload:
     )
 
 
-def _sorting(name: str, call: Callable[..., relay.Expr], rows: int, length: int, dtype: str = "float32") -> Workload:
-    """Floats are sigmoid scores, and integers are feature values."""
-
+def _sorting(name: str, call: Callable[..., relay.Expr], rows: int, length: int) -> Workload:
     def make(rng: Generator) -> Arrays:
         normal = rng.standard_normal((rows, length), "float32")
-        return [1 / (1 + np.exp(2 - normal)) if dtype == "float32" else (normal * 1000).astype(dtype)]
+        return [1 / (1 + np.exp(2 - normal))]
 
-    return Workload(f"{name} {rows}x{length}", call, [((rows, length), dtype)], {"": make})
+    return Workload(f"{name} {rows}x{length}", call, _floats((rows, length)), {"": make})
 
 
 def _topk(k: int, rows: int, length: int) -> Workload:
@@ -134,7 +132,6 @@ WORKLOADS = [
     _proposal(1),
     _proposal(8),
     *(_sorting("argsort f32", partial(relay.argsort, is_ascend=False), *shape) for shape in _SORTED_SHAPES),
-    _sorting("argsort i32", relay.argsort, 16384, 6977, "int32"),
     *(_sorting("sort f32", partial(relay.sort, is_ascend=False), *shape) for shape in _SORTED_SHAPES),
     _sorting("sort f32", partial(relay.sort, is_ascend=False), 1, 300),
     _topk(1000, 8, 200000),
@@ -148,7 +145,7 @@ WORKLOADS = [
     _nms(10000, 80),
     _valid_counts(8732),
     _all_class_nms(1, 8400, 80),
-    _all_class_nms(8, 8400, 80),  # At batch 32, Relay's exceeds CUDA's largest grid.
+    _all_class_nms(8, 8400, 80),
     _roi_align(300, 1024, 38, 63, 16),
     _roi_align(1000, 256, 200, 304, 4),
     *(_roi_align(300, channels, 38, 63, 16) for channels in (32, 128)),
@@ -157,3 +154,5 @@ WORKLOADS = [
     _multibox(1, 8732, 21),
     _multibox(1, 1917, 91),
 ]
+"""Some of our sizes are beyond Relay's CUDA kernels. Its sort exceeds CUDA's largest grid at 16,384 x 6,977, and so in
+all-class NMS at batch 32. Its `multibox_transform_loc` accesses illegal memory at batch 8."""

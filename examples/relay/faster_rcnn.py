@@ -103,6 +103,8 @@ def build(module: tvm.IRModule, target: str, path: Path) -> tvm.runtime.Module:
     kind, _, arch = target.partition(":")
     relay_target = tvm.target.Target(f"cuda -arch={arch}" if kind == "cuda" else "llvm", host="llvm")
     with tvm.transform.PassContext(opt_level=3):
+        if kind == "cuda":  # Without tuning logs, Relay's NCHW convolutions run with one thread per block.
+            module = relay.transform.ConvertLayout({"nn.conv2d": ["NHWC", "HWIO"]})(module)
         relay.build(module, relay_target).export_library(path)
     return tvm.runtime.load_module(str(path))
 
