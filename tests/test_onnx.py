@@ -297,3 +297,11 @@ def test_a_node_that_cannot_be_imported_is_named(nodes, message, capsys):
     with pytest.raises(ValueError, match=f"cannot import {message}"):
         tv.relax.from_onnx(parse(f"bad (float[4] x, int64[2] n) => (float[?] y) {{ {nodes} }}"), CPU)
     assert not capsys.readouterr().out
+
+
+def test_an_empty_output_compiles_for_cuda():
+    model = parse("""
+        empty (float[4, 3] x) => (float[4, 0] y) <int64[1] past = {9}, int64[1] axis = {1}>
+        { y = Slice(x, past, past, axis) }""")
+    assert runner(tv.relax.from_onnx(model, CPU), CPU)(np.ones((4, 3), "float32")).shape == (4, 0)
+    assert tvm.compile(tv.relax.from_onnx(model, CUDA), CUDA)

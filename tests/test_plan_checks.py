@@ -35,7 +35,8 @@ class Launch:
     def call(self, **changes):
         """With the constant tables in host memory."""
         values = zip(self.module.signature.arguments, (self.arguments | changes).values(), strict=True)
-        return self.module(*(self._placed(v) if p.access != "constant" else v for p, v in values))
+        arguments = [self._placed(v) if p.access != "constant" else v for p, v in values]
+        return self.module.runner(place_of(arguments[0], "the first argument")).run(arguments)
 
     def call_unchecked(self, **changes):
         """Past the host's checks: with the tables on a GPU, or else through `main`, as a graph calls it."""

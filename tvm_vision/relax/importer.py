@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 import tvm
-from tvm import relax
+from tvm import relax, s_tir, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 from tvm.target import Target
 
@@ -22,7 +22,7 @@ from tvm_vision.onnx import domain
 
 from . import corrections, dynamic, indexing, reductions, vision_nodes
 from .attributes import Attributes
-from .calls import shape_of
+from .calls import OPAQUE, shape_of
 from .folding import fold, is_symbolic, known
 from .place import RelaxPlace
 from .preparation import NodeError, input_shapes, opset_of, prepared
@@ -74,8 +74,18 @@ class _Importer(ONNXGraphImporter):
         """An operator that TVM lacks may yet be folded."""
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
-        outputs = map(self._expression, self._outputs_of(graph))
+        outputs = (self._without_kernels_if_empty(self._expression(value)) for value in self._outputs_of(graph))
         self._nodes |= dict(zip([output.name for output in graph.output], outputs, strict=True))
+
+    def _without_kernels_if_empty(self, value: Any) -> Any:
+        """TVM cannot schedule an empty tensor for CUDA. Given by a function that does nothing, it needs no kernel."""
+        is_shaped = isinstance(getattr(getattr(value, "ty", None), "shape", None), relax.ShapeExpr)
+        if not is_shaped or _has_symbolic_shape(value) or 0 not in shape_of(value):
+            return value
+        result = tirx.decl_buffer(list(value.ty.shape.values), str(value.ty.dtype), "empty")
+        body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", tirx.Evaluate(0)))
+        nothing = tirx.PrimFunc([result], body).with_attrs({"tirx.is_scheduled": True, "op_pattern": OPAQUE})
+        return self.bb.emit(relax.call_tir(self.bb.add_func(nothing, "empty"), [], value.ty))
 
     def _outputs_of(self, graph: onnx.GraphProto) -> list[Any]:
         for node in graph.node:
