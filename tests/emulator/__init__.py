@@ -14,7 +14,7 @@ from tvm_vision.compiler.cuda_source import CudaSource
 from tvm_vision.compiler.targets import Cuda
 from tvm_vision.compiler.tools import find_compiler, run_tool
 
-ORDERS = ("forward", "backward", "shuffled")
+ORDERS = ("forward", "backward", "shuffled", "interleaved")
 
 _HERE = Path(__file__).parent
 _DRIVER = "libemulated_cuda.so"

@@ -60,6 +60,8 @@ struct nv_bfloat16 {
 
 inline void __syncthreads() { emulator::barrier(0); }
 inline int __syncthreads_or(int vote) { return emulator::barrier(vote); }
+inline void __threadfence() {}
+inline void __nanosleep(unsigned) {}
 inline void __syncwarp() { emulator::exchange(0); }
 inline unsigned __ballot_sync(unsigned, int vote) {
   const uint64_t* votes = emulator::exchange(vote != 0);

@@ -1,7 +1,8 @@
-// Runs a kernel's threads as fibres, one block at a time.
+// Runs a kernel's threads as fibres.
 //
 // A thread runs until it has to wait, and a warp runs on until all of it waits at a barrier, so whoever goes first gets
 // as far ahead of the others as CUDA allows. `set_order` decides who that is, among lanes, warps and blocks alike.
+// Blocks run one at a time, except in the interleaved order, where a few take turns from barrier to barrier.
 #undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
 #include <setjmp.h>
 #include <ucontext.h>
@@ -19,9 +20,10 @@ namespace emulator {
 __thread Thread* current;
 
 namespace {
-enum Order { kForward, kBackward, kShuffled };
+enum Order { kForward, kBackward, kShuffled, kInterleaved };
 enum State { kReady, kAtWarp, kAtBarrier, kDone };
 constexpr size_t kStackBytes = 1 << 17, kGuardBytes = 4096;
+constexpr unsigned kResidentBlocks = 6;
 constexpr unsigned char kPoison = 0xA5;
 
 struct Fibre : Thread {
@@ -31,15 +33,20 @@ struct Fibre : Thread {
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
 };
 
+struct Block {
+  std::vector<std::unique_ptr<Fibre>> fibres;
+  std::vector<unsigned char> shared;
+  int barrier_vote;
+};
+
 std::mutex one_launch;
 Order order;
 std::mt19937 generator;
-std::vector<std::unique_ptr<Fibre>> fibres;
+Block resident[kResidentBlocks], *running;
 jmp_buf scheduler;
 void (*body)(void*);
 void* closure;
 uint64_t exchanged[32][32];
-int barrier_vote;
 
 void wait(State state, uint64_t offered = 0) {
   Fibre* self = static_cast<Fibre*>(current);
@@ -70,13 +77,13 @@ std::vector<unsigned> ordered(unsigned count) {
   std::vector<unsigned> numbers(count);
   std::iota(numbers.begin(), numbers.end(), 0);
   if (order == kBackward) std::reverse(numbers.begin(), numbers.end());
-  if (order == kShuffled) std::shuffle(numbers.begin(), numbers.end(), generator);
+  if (order >= kShuffled) std::shuffle(numbers.begin(), numbers.end(), generator);
   return numbers;
 }
 
 // Returns whether the warp's lanes all stopped in the same way.
 bool run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
-  for (auto* first = &fibres[warp * 32];;) {
+  for (auto* first = &running->fibres[warp * 32];;) {
     for (unsigned lane : lanes) resume(first[lane].get());
     for (unsigned lane = 0; lane < 32; ++lane) {
       if (first[lane]->state != first[0]->state) return false;
@@ -86,22 +93,50 @@ bool run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
   }
 }
 
-const char* run_block(unsigned threads) {
-  do {
-    std::vector<unsigned> lanes = ordered(32);
-    for (unsigned warp : ordered(threads / 32))
-      if (!run_warp(warp, lanes)) return "only part of a warp reached a collective call";
-    barrier_vote = 0;
-    for (unsigned thread = 0; thread < threads; ++thread) {
-      if (fibres[thread]->state != fibres[0]->state) return "only part of a block reached a barrier";
-      barrier_vote |= fibres[thread]->offered;
-    }
-  } while (fibres[0]->state != kDone);
+const char* run_to_barrier(unsigned threads) {
+  auto& fibres = running->fibres;
+  std::vector<unsigned> lanes = ordered(32);
+  for (unsigned warp : ordered(threads / 32))
+    if (!run_warp(warp, lanes)) return "only part of a warp reached a collective call";
+  running->barrier_vote = 0;
+  for (unsigned thread = 0; thread < threads; ++thread) {
+    if (fibres[thread]->state != fibres[0]->state) return "only part of a block reached a barrier";
+    running->barrier_vote |= fibres[thread]->offered;
+  }
+  return nullptr;
+}
+
+void start(Block& block, unsigned index, unsigned threads, size_t shared_bytes) {
+  while (block.fibres.size() < threads) create(block.fibres.emplace_back());
+  block.shared.assign(shared_bytes + kGuardBytes, kPoison);
+  for (unsigned thread = 0; thread < threads; ++thread)
+    static_cast<Thread&>(*block.fibres[thread]) = {dim3(thread), dim3(index), block.shared.data()};
+}
+
+// Interleaved blocks start in order, as they do on a GPU, and each turn lasts for a random number of barriers.
+const char* run_grid(unsigned blocks, unsigned threads, size_t shared_bytes) {
+  std::vector<unsigned> indices = ordered(blocks);
+  if (order == kInterleaved) std::sort(indices.begin(), indices.end());
+  const std::vector<unsigned char> intact(kGuardBytes, kPoison);
+  std::vector<Block*> active;
+  unsigned started = 0;
+  for (; started < std::min(blocks, order == kInterleaved ? kResidentBlocks : 1); ++started)
+    start(*active.emplace_back(resident + started), indices[started], threads, shared_bytes);
+  for (size_t turn = 0; !active.empty();) {
+    if (order == kInterleaved && generator() % 3 == 0) turn = generator();
+    running = active[turn % active.size()];
+    if (const char* error = run_to_barrier(threads)) return error;
+    if (running->fibres[0]->state != kDone) continue;
+    const unsigned char* guard = running->shared.data() + shared_bytes;
+    if (memcmp(guard, intact.data(), kGuardBytes)) return "a write past the end of shared memory";
+    if (started < blocks) start(*running, indices[started++], threads, shared_bytes);
+    else active.erase(active.begin() + turn % active.size());
+  }
   return nullptr;
 }
 }  // namespace
 
-int barrier(int vote) { return wait(kAtBarrier, vote != 0), barrier_vote; }
+int barrier(int vote) { return wait(kAtBarrier, vote != 0), running->barrier_vote; }
 
 const uint64_t* exchange(uint64_t value) { return wait(kAtWarp, value), exchanged[current->thread.x / 32]; }
 
@@ -109,16 +144,10 @@ const char* launch(unsigned blocks, unsigned threads, size_t shared_bytes, void 
   if (threads % 32 || threads > 1024) return "a block is at most 32 whole warps";
   std::lock_guard lock(one_launch);
   body = run, closure = argument;
-  while (fibres.size() < threads) create(fibres.emplace_back());
-  std::vector<unsigned char> shared(shared_bytes + kGuardBytes, kPoison);
-  for (unsigned block : ordered(blocks)) {
-    std::fill_n(shared.begin(), shared_bytes, kPoison);
-    for (unsigned thread = 0; thread < threads; ++thread)
-      static_cast<Thread&>(*fibres[thread]) = {dim3(thread), dim3(block), shared.data()};
-    if (const char* error = run_block(threads)) return fibres.clear(), error;
-  }
-  bool is_intact = std::count(shared.begin() + shared_bytes, shared.end(), kPoison) == kGuardBytes;
-  return is_intact ? nullptr : "a write past the end of shared memory";
+  const char* error = run_grid(blocks, threads, shared_bytes);
+  if (error)
+    for (Block& block : resident) block.fibres.clear();
+  return error;
 }
 }  // namespace emulator
 
