@@ -8,6 +8,7 @@ import torch
 import torchvision
 
 import tvm_vision as tv
+from tests.backends import HAS_GPU, Backend
 from tvm_vision.selfcheck.samples import clustered_boxes, scores
 
 A, F = [0, 0, 10, 10], [50, 50, 60, 60]
@@ -196,6 +197,40 @@ def test_a_class_with_more_candidates_than_its_share_of_memory(once, rng):
     expected = tv.reference.multiclass_nms(boxes, values[..., [7, 400]], 0.9, **options)
     assert found.indices.tolist() == expected.indices.tolist()
     assert found.classes.tolist() == [[400] * 4 + [7] * 5]
+
+
+@pytest.fixture
+def concurrently(emulate):
+    """CUDA with several blocks running at once, so that helpers take part."""
+    if not HAS_GPU:
+        emulate("interleaved")
+    return Backend("gpu" if HAS_GPU else "emulator-interleaved")
+
+
+@pytest.mark.parametrize(
+    ("per_object", "max_output"), [(1, 5000), (15, 5000), (15, 300), (15, 0), (400, 300), (5000, 300)]
+)
+def test_a_crowded_class_is_shared_among_blocks(concurrently, rng, per_object, max_output):
+    """Its 18 tiles take two merge passes. Beside it are a small class, a medium one and another crowded one."""
+    boxes, values = clustered_boxes(rng, 5000, per_object)[None], scores(rng, 1, 5000, 4).round(2)
+    values[0, rng.random((5000, 4)) > [0.003, 0.9, 0.1, 0.3]] = NAN
+    concurrently.check("multiclass_nms", boxes, values, 0.5, max_output=max_output)
+
+
+def test_a_chain_through_the_tiles_of_a_crowded_class(concurrently):
+    found = concurrently.multiclass_nms(chain(1500)[None], falling(1500)[None, :, None], 0.5, max_output=750)
+    assert found.indices[0].tolist() == list(range(0, 1500, 2))
+
+
+def test_crowded_classes_that_have_one_owner(concurrently, rng):
+    boxes, values = clustered_boxes(rng, 1400)[None], np.zeros((1, 1400, 1057), "float32")
+    values[..., [0, 1056]], values[0, :200, 528] = scores(rng, 1, 1400, 2), scores(rng, 200)
+    concurrently.check("multiclass_nms", boxes, values, 0.5, score_threshold=0.1, max_output=2000)
+
+
+def test_more_crowded_classes_than_are_shared(once, rng):
+    boxes, values = clustered_boxes(rng, 1030, 100)[None], scores(rng, 1, 1030, 98).round(2)
+    once.check("multiclass_nms", boxes, values, 0.5, max_per_class=3)
 
 
 def test_more_classes_than_warps(once, rng):

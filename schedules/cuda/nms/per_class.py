@@ -1,10 +1,14 @@
 """Greedy NMS in every class of every image, in two or three launches whatever the number of candidates.
 
-The first launch writes a bit mask of the scores that pass the threshold. In the second, each block takes several
-classes. Each of its warps handles a class of up to 32 candidates by itself. For each larger class, the block compacts
-the candidates, radix-sorts them, and runs greedy NMS until the limit is reached. If giving every block the capacity for
-all of a class's boxes would take too much memory, the classes that overflow a smaller capacity are left to a third
-launch, of fewer blocks.
+The first launch writes a bit mask of the scores that pass the threshold (`marks.py`). In the second, each block owns
+several classes, and chooses a method from each one's number of candidates:
+
+- Up to 32 are left to one warp (`small_class.py`).
+- More take the whole block (`medium_class.py`).
+- A crowded class is shared with helper blocks, which otherwise exit at once (`crowded_class.py`).
+
+If giving every block the capacity for all of a class's boxes would take too much memory, the classes that overflow a
+smaller capacity are left to a third launch, with fewer owners.
 """
 
 from typing import ClassVar
@@ -13,26 +17,28 @@ import attrs
 from tvm import tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select, unravel
+from tvm_vision.language.expr import Expr, bits_of, dtype_of, select
 from tvm_vision.ops.nms.greedy import SuppressClasses, Survivors
-from tvm_vision.ops.sort.keys import passes, score_key
+from tvm_vision.ops.sort.keys import score_key
 
-from ..boxes.tile import BoxTile, Candidate
-from ..primitives.bits import bit, bits_below, count_bits, first_bits, has_bit, pop_bit
-from ..primitives.block_radix_scatter import Scatter, Source
-from ..primitives.block_radix_sort import DIGIT_BITS, DIGITS, Reader, Tile, TileShape, count_digits, digit_of
-from ..primitives.comparison_rank import count_before
-from ..primitives.launch import WARP, Block, each, kernel
-from ..primitives.warp import ballot, sync_warp
+from ..boxes.tile import BoxTile
+from ..primitives.block_radix_sort import TileShape
+from ..primitives.launch import WARP, Block, kernel
+from ..primitives.work_sharing import JobBoard, JobCounters
 from ..schedule import CudaSchedule
+from .crowded_class import ClassArrays, CrowdedClass
+from .marks import mark
+from .medium_class import BlockGreedy, ClassCandidates
 from .small_class import SmallClasses
-from .warp_greedy import decide_in_warp
 
 _SLOTS = 14_000_000
 """A memory budget: the blocks' total capacity in candidates, which is 224 MB with float32 scores."""
 _SCORES_PER_SLOT = 10
 """For larger inputs, the budget is one candidate for this many scores."""
 _PENDING = -1
+"""The count of a class that is left to a block. A lower count is the negated size of a class that is to be shared."""
+_MAX_SHARED_CLASSES = 96
+"""A heuristic: more crowded classes than this fill the GPU with a block each, whose radix sort does less work."""
 
 
 @attrs.frozen
@@ -42,6 +48,10 @@ class PerClassNmsConfig:
     tile: TileShape = TileShape(256, 4)
     blocks: int = 528
     """The most blocks, before `Device.scaled`. More of them balance large classes better, but slow small ones."""
+    max_unshared: int = 1024
+    """A class with more candidates than this is crowded."""
+    helpers: int = 264
+    """How many further blocks wait for a crowded class, before `Device.scaled`."""
     merge_threads: int = 256
     merge_blocks: int = 4
     """How many blocks of the merge each class gets, or more where there are few classes."""
@@ -51,6 +61,8 @@ class PerClassNmsConfig:
         "classes_per_warp": (4, 8, 16),
         "tile": (TileShape(256, 4), TileShape(512, 2)),
         "blocks": (528, 1056),
+        "max_unshared": (512, 1024),
+        "helpers": (132, 264, 396),
         "merge_threads": (256, 512, 1024),
         "merge_blocks": (1, 2, 4),
         "merge_ways": (2, 4),
@@ -61,239 +73,154 @@ class PerClassNmsConfig:
 def suppress_classes(request: SuppressClasses, schedule: CudaSchedule) -> Survivors:
     config = schedule.config(PerClassNmsConfig)
     batch, n, classes = request.scores.shape
+    threads = config.tile.threads
     key_type = f"uint{bits_of(dtype_of(request.scores))}"
-    max_blocks = tirx.min(batch * classes, schedule.device.scaled(config.blocks))
+    max_owners = tirx.min(batch * classes, schedule.device.scaled(config.blocks))
     allowed = tirx.max(tirx.max(batch * classes * n // _SCORES_PER_SLOT, _SLOTS), n)
-    slots = tirx.min(max_blocks * n, allowed)
+    slots = tirx.min(max_owners * n, allowed)
     with ir.Program("suppress_classes") as program:
-        kept_keys = program.array("kept_keys", (batch, classes, request.limit), key_type)
-        kept_indices = program.array("kept_indices", (batch, classes, request.limit), "int32")
-        counts = program.array("kept_counts", (batch, classes), "int32")
-        marks = program.array("marks", (batch, classes, tirx.ceildiv(n, WARP)), "uint32")
-        keys = program.array("keys", (slots * 2,), key_type)
-        indices = program.array("indices", (slots * 2,), "int32")
-        (_mark_by_classes if request.classes_last else _mark_by_boxes)(request, marks, config)
-        small = ir.host_let(tirx.min(n, slots // tirx.max(max_blocks, 1)))
-        for launch in ir.host_loop(select(small < n, 2, 1)):
-            blocks = ir.host_let(select(launch == 0, max_blocks, slots // tirx.max(n, 1)))
-            capacity = ir.host_let(select(launch == 0, small, n))
-            with kernel(blocks, config.tile.threads, resident=1024 // config.tile.threads) as block:
-                own = (ir.Array(array.buffer, (blocks, 2, capacity)) for array in (keys, indices))
-                tile = BoxTile(block, block.threads, request.overlap, dtype_of(request.boxes))
-                candidates = _Candidates(block, config.tile, *own)
-                greedy = _Greedy(block, request, tile)
-                by_warp = SmallClasses(block, request, tile)
-                segments = select(launch == 0, batch * classes, 0)
-                for segment in ir.loop(block.index + block.warp * blocks, segments, block.warps * blocks):
-                    b, c = ir.let(segment // classes), ir.let(segment % classes)
-                    found = by_warp.gather(marks, b, c)
-                    kept = by_warp.run(b, c, ir.let(select(found <= WARP, found, 0)), kept_keys, kept_indices)
-                    with ir.when(block.lane == 0):
-                        counts[b, c] = select(found <= WARP, kept, _PENDING)
-                block.sync()
-                for segment in ir.loop(block.index, batch * classes, blocks):
-                    b, c = ir.let(segment // classes), ir.let(segment % classes)
-                    with ir.when(counts[b, c] == _PENDING):
-                        found = candidates.gather(marks.shape[2], lambda word: marks[b, c, word])
-                        count = ir.let(select(found <= capacity, found, 0))
-                        with ir.when(count > 0):
-                            candidates.sort(count, lambda index: score_key(ir.let(request.scores[b, index, c])))
-                        kept = greedy.run(b, c, count, candidates, kept_keys, kept_indices)
-                        with ir.when(block.thread == 0):
-                            counts[b, c] = select(found <= capacity, kept, _PENDING)
-    return Survivors(kept_keys.tensor, kept_indices.tensor, counts.tensor)
-
-
-def _mark_by_classes(request: SuppressClasses, marks: ir.Array, config: PerClassNmsConfig) -> None:
-    """Neighboring threads read neighboring classes, each for 32 boxes."""
-    batch, n, classes = request.scores.shape
-    words = marks.shape[2]
-    for task in each(batch * words * classes):
-        b, word, c = map(ir.let, unravel(task, (batch, words, classes)))
-        scores = ir.local("scores", WARP, dtype_of(request.scores))
-        own = ir.variable(0, "uint32")
-        for i in ir.unroll(WARP):
-            scores[i] = request.scores[b, tirx.min(word * WARP + i, n - 1), c]
-        for i in ir.unroll(WARP):
-            own.value |= select(passes(scores[i], request.threshold), bit(i), 0)
-        marks[b, c, word] = own.value & first_bits(n - word * WARP)
-
-
-def _mark_by_boxes(request: SuppressClasses, marks: ir.Array, config: PerClassNmsConfig) -> None:
-    """Neighboring threads read neighboring boxes, each for a few classes."""
-    batch, n, classes = request.scores.shape
-    words = marks.shape[2]
-    width = config.classes_per_warp
-    width = min(width, classes.value) if isinstance(classes, tirx.IntImm) else width
-    parts = tirx.ceildiv(classes, width)
-    with kernel(tirx.ceildiv(batch * parts * words, 4), 4 * WARP, resident=8) as block:
-        task, batch, n, classes, parts, words = map(
-            ir.let, (block.index * block.warps + block.warp, batch, n, classes, parts, words)
+        arrays = ClassArrays(
+            kept_keys=program.array("kept_keys", (batch, classes, request.limit), key_type),
+            kept_indices=program.array("kept_indices", (batch, classes, request.limit), "int32"),
+            counts=program.array("kept_counts", (batch, classes), "int32"),
+            marks=program.array("marks", (batch, classes, tirx.ceildiv(n, WARP)), "uint32"),
+            keys=program.array("keys", (slots * 2,), key_type),
+            indices=program.array("indices", (slots * 2,), "int32"),
+            decisions=program.array("decisions", ((slots + max_owners * threads) // WARP * 2,), "uint32"),
         )
-        with ir.when(task < batch * parts * words):
-            b = ir.let(task // words // parts)
-            first, word = ir.let(task // words % parts * width), ir.let(task % words)
-            box = ir.let(tirx.min(word * WARP + block.lane, n - 1))
-            may_pass = (
-                True if request.score_bound is None else passes(ir.let(request.score_bound[b, box]), request.threshold)
-            )
-            scores = ir.local("scores", width, dtype_of(request.scores))
-            own = ir.variable(0, "uint32")
-            is_live = ir.let(tirx.all(word * WARP + block.lane < n, may_pass))
-            live = ballot(is_live)
-            with ir.when(live != 0):
-                for i in ir.unroll(width):
-                    scores[i] = 0
-                with ir.when(is_live):
-                    for i in ir.unroll(width):
-                        scores[i] = request.scores[b, box, tirx.min(first + i, classes - 1)]
-                for i in ir.unroll(width):
-                    passed = ballot(passes(scores[i], request.threshold)) & live
-                    own.value = select(block.lane == i, passed, own.value)
-            with ir.when(block.lane < width, first + block.lane < classes):
-                marks[b, first + block.lane, word] = own.value
+        counters = JobCounters(program, batch * classes)
+
+        def put_marks(b: Expr, c: Expr, word: Expr, bits: Expr) -> None:
+            arrays.marks[b, c, word] = bits
+            with ir.when(word == 0):
+                counters.reset(b * classes + c)
+
+        mark(request, put_marks, config.classes_per_warp)
+        request = attrs.evolve(request, limit=ir.host_let(request.limit))
+        n, slots, max_owners = map(ir.host_let, (n, slots, max_owners))
+        small = ir.host_let(tirx.min(n, slots // tirx.max(max_owners, 1)))
+        may_crowd = tirx.all(n > config.max_unshared, max_owners > 0)
+        helpers = ir.host_let(select(may_crowd, schedule.device.scaled(config.helpers), 0))
+        for launch in ir.host_loop(select(small < n, 2, 1)):
+            owners = ir.host_let(select(launch == 0, max_owners, slots // tirx.max(n, 1)))
+            capacity = ir.host_let(select(launch == 0, small, n))
+            with kernel(owners + helpers, threads, resident=1024 // threads) as block:
+                board = JobBoard(block, counters, launch)
+                worker = _Worker(block, request, config, arrays.split(n, owners, capacity, threads), board)
+                with ir.when(block.index < owners):
+                    with ir.when(launch == 0):
+                        worker.suppress_small_classes()
+                    block.sync()
+                    worker.suppress_medium_classes()
+                worker.suppress_crowded_classes()
+    return Survivors(arrays.kept_keys.tensor, arrays.kept_indices.tensor, arrays.counts.tensor)
 
 
-class _Candidates:
-    """One class's candidates, in the block's part of two scratch arrays. Radix passes alternate between two sides."""
+class _Worker:
+    """An owner or a helper. A segment is one class of one image, and belongs to the owner `segment % owners`."""
 
-    def __init__(self, block: Block, shape: TileShape, keys: ir.Array, indices: ir.Array) -> None:
-        self._block = block
-        self._keys, self._indices = keys, indices
-        self._tile = Tile(block, shape.items, keys.dtype)
-        self._scatter = Scatter(self._tile.ranks, self._tile.keys)
-        self._histogram = block.shared("histogram", DIGITS, "int32")
-
-    def __getitem__(self, rank: Expr) -> tuple[Expr, Expr]:
-        """The key and the box index of a rank, after `sort`."""
-        return ir.let(self._keys[self._block.index, 0, rank]), ir.let(self._indices[self._block.index, 0, rank])
-
-    def gather(self, words: Expr, marks_at: Reader) -> Expr:
-        """Stream compaction: lists the marked boxes up to the capacity, and returns their total number."""
-        block = self._block
-        count = ir.variable(0)
-        per_thread = 2
-        for base in ir.loop(0, words, block.threads * per_thread):
-            owned = [base + block.thread * per_thread + i for i in range(per_thread)]
-            marks = [ir.variable(tirx.if_then_else(word < words, marks_at(word), cast(0, "uint32"))) for word in owned]
-            before, total = self._tile.scan(sum(count_bits(bits.value) for bits in marks))
-            position = ir.variable(count.value + before)
-            for word, bits in zip(owned, marks, strict=True):
-                with ir.repeat(bits.value != 0):
-                    index = word * WARP + pop_bit(bits)
-                    with ir.when(position.value < self._indices.shape[2]):
-                        self._indices[block.index, 0, position.value] = index
-                    position.value += 1
-            count.value += total
-        block.sync()
-        return ir.let(count.value)
-
-    def sort(self, count: Expr, key_of: Reader) -> None:
-        block = self._block
-        tile = self._tile
-        tags = self._scatter.tags
-        keys, indices = self._keys, self._indices
-        own = self._block.index
-        for i in block.strided(count):
-            index = ir.let(indices[own, 0, i])
-            key = ir.let(key_of(index))
-            with ir.cases() as case:
-                with case(count <= tile.size):
-                    tile.keys[i] = key
-                    tags[i] = index
-                with case():
-                    keys[own, 0, i] = key
-        with ir.cases() as case:
-            with case(count <= block.threads):
-                block.sync()
-                with ir.when(block.thread < count):
-                    key = ir.let(tile.keys[block.thread])
-                    rank = count_before(lambda i: tile.keys[i], count, block.thread)
-                    keys[own, 0, rank], indices[own, 0, rank] = key, tags[block.thread]
-                block.sync()
-            with case(count <= tile.size):
-                tile.sort(count)
-                for rank in block.strided(count):
-                    keys[own, 0, rank], indices[own, 0, rank] = tile.keys[tile.order[rank]], tags[tile.order[rank]]
-                block.sync()
-            with case():
-                for digit_number in ir.loop(bits_of(keys.dtype) // DIGIT_BITS):
-                    self._pass(count, digit_number % 2, digit_number * DIGIT_BITS)
-
-    def _pass(self, count: Expr, side: Expr, shift: Expr) -> None:
-        block = self._block
-        tile = self._tile
-        histogram = self._histogram
-        keys, indices = self._keys, self._indices
-        own = self._block.index
-        count_digits(block, histogram, count, lambda i: digit_of(keys[own, side, i], shift))
-        first = ir.variable(tile.scan(tirx.if_then_else(block.thread < DIGITS, histogram[block.thread], 0))[0])
-
-        def put(position: Expr, key: Expr, index: Expr) -> None:
-            keys[own, 1 - side, position], indices[own, 1 - side, position] = key, index
-
-        for base in ir.loop(0, count, tile.size):
-
-            def source(array: ir.Array) -> Source:
-                return lambda use: use(lambda i: array[own, side, base + i])
-
-            size = ir.let(tirx.min(count - base, tile.size))
-            self._scatter(size, shift, source(keys), source(indices), lambda: first.value, put)
-            with ir.when(block.thread < DIGITS):
-                first.value += self._scatter.size_of(block.thread)
-            block.sync()
-
-
-class _Greedy:
-    """Greedy NMS by one block, with a box for each thread. Boxes are tested only against those that were kept."""
-
-    def __init__(self, block: Block, request: SuppressClasses, tile: BoxTile) -> None:
+    def __init__(
+        self, block: Block, request: SuppressClasses, config: PerClassNmsConfig, arrays: ClassArrays, board: JobBoard
+    ) -> None:
         self._block = block
         self._request = request
-        self._tile = tile
-        self._survivors = block.shared("survivors", block.warps, "uint32")
+        self._config = config
+        self._arrays = arrays
+        self._board = board
+        self._tile = BoxTile(block, block.threads, request.overlap, dtype_of(request.boxes))
+        self._owners, _, self._capacity = arrays.keys.shape
+        batch, self._classes, words = arrays.marks.shape
+        self._segments = batch * self._classes
+        self._has_helpers = words > config.max_unshared // WARP
+        self._shared_classes = block.shared("shared_classes", 1, "int32")
+        """How many this block will offer. A register that stayed live through the medium classes would spill."""
+        with ir.when(block.thread == 0):
+            self._shared_classes[0] = 0
 
-    def run(self, b: Expr, c: Expr, count: Expr, candidates: _Candidates, keys: ir.Array, indices: ir.Array) -> Expr:
-        """Writes the class's survivors to `keys` and `indices`, and returns their number."""
+    def suppress_small_classes(self) -> None:
         block = self._block
-        tile = self._tile
-        request = self._request
-        done = ir.variable(0)
-        kept = ir.variable(0)
-        with ir.repeat(done.value < count, kept.value < request.limit):
-            key, index = candidates[tirx.min(done.value + block.thread, count - 1)]
-            box = Candidate.read(request.overlap, request.boxes, b, index)
-            is_undecided = ir.variable(done.value + block.thread < count)
-            for base in ir.loop(0, kept.value, block.threads):
-                earlier = ir.let(indices[b, c, tirx.min(base + block.thread, kept.value - 1)])
-                tile.put(Candidate.read(request.overlap, request.boxes, b, earlier))
-                block.sync()
-                with ir.when(is_undecided.value):
-                    is_undecided.value = tirx.Not(
-                        tile.suppresses(box, ir.let(tirx.min(kept.value - base, block.threads)))
-                    )
-                block.sync()
+        arrays = self._arrays
+        by_warp = SmallClasses(block, self._request, self._tile)
+        for segment in ir.loop(block.index + block.warp * self._owners, self._segments, block.warps * self._owners):
+            b, c = self._image_and_class(segment)
+            found = by_warp.gather(arrays.marks, b, c)
+            with ir.when(tirx.all(self._has_helpers, block.lane == 0, found <= WARP)):
+                self._board.withdraw()
+            kept = by_warp.run(b, c, ir.let(select(found <= WARP, found, 0)), arrays.kept_keys, arrays.kept_indices)
+            with ir.when(block.lane == 0):
+                arrays.counts[b, c] = select(found <= WARP, kept, _PENDING)
 
-            with ir.when(block.any(is_undecided.value)):
-                tile.put(box)
-                sync_warp()
-                among = ballot(is_undecided.value) & bits_below(block.lane)
-                suppressors = tile.suppressors(box, block.warp, select(is_undecided.value, among, 0))
-                for active_warp in ir.loop(tirx.min(tirx.ceildiv(count - done.value, WARP), block.warps)):
-                    with ir.when(block.warp == active_warp):
-                        survivors = ir.variable(0, "uint32")
-                        decide_in_warp(block, suppressors, is_undecided, True, survivors)
-                        position = kept.value + count_bits(survivors.value & bits_below(block.lane))
-                        with ir.when(has_bit(survivors.value, block.lane), position < request.limit):
-                            keys[b, c, position], indices[b, c, position] = key, index
-                        with ir.when(block.lane == 0):
-                            self._survivors[active_warp] = survivors.value
-                    block.sync()
-                    kept.value += count_bits(self._survivors[active_warp])
-                    with ir.when(is_undecided.value):
-                        is_undecided.value = (
-                            tile.suppressors(box, active_warp, self._survivors[active_warp], find_all=False) == 0
-                        )
-                block.sync()
-            done.value += block.threads
-        return ir.let(tirx.min(kept.value, request.limit))
+    def suppress_medium_classes(self) -> None:
+        block = self._block
+        arrays = self._arrays
+        candidates = ClassCandidates(block, self._config.tile, arrays.keys, arrays.indices)
+        greedy = BlockGreedy(block, self._request, self._tile)
+        for segment in ir.loop(block.index, self._segments, self._owners):
+            b, c = self._image_and_class(segment)
+            with ir.when(arrays.counts[b, c] == _PENDING):
+                count = self._gather(candidates, b, c)
+                with ir.when(count > 0):
+                    candidates.sort(count, lambda index: score_key(ir.let(self._request.scores[b, index, c])))
+                    kept = greedy.run(b, c, count, candidates, arrays.kept_keys, arrays.kept_indices)
+                    with ir.when(block.thread == 0):
+                        arrays.counts[b, c] = kept
+
+    def suppress_crowded_classes(self) -> None:
+        """An owner offers its crowded classes one at a time, because they share its scratch memory."""
+        block = self._block
+        is_owner = block.index < self._owners
+        segment = ir.variable(block.index - self._owners)
+        size = ir.variable(0)
+        block.sync()
+        left = ir.variable(self._shared_classes[0])
+        is_working = ir.variable(tirx.any(left.value > 0, block.index >= self._owners))
+        with ir.repeat(is_working.value):
+            with ir.cases() as case:
+                with case(is_owner):
+                    size.value = self._offer_next(segment)
+                    left.value -= 1
+                with case():
+                    segment.value, size.value = self._board.find()
+            with ir.when(size.value > 0):
+                crowd = CrowdedClass(
+                    block, self._request, self._arrays, self._tile, self._board, segment.value, size.value
+                )
+                crowd.work()
+                with ir.when(is_owner):
+                    crowd.wait()
+            is_working.value = select(is_owner, left.value, size.value) > 0
+
+    def _gather(self, candidates: ClassCandidates, b: Expr, c: Expr) -> Expr:
+        """Lists a class's candidates and returns their number, or returns 0 if it will be shared or does not fit."""
+        is_first = self._block.thread == 0
+        found = candidates.gather(self._arrays.marks, b, c, self._config.max_unshared)
+        count = ir.variable(found)
+        withdraws = ir.variable(self._has_helpers)
+        with ir.when(found > self._config.max_unshared), ir.cases() as case:
+            with case(found > self._capacity):
+                count.value = 0
+                with ir.when(is_first):
+                    self._board.expect_in_second_launch()
+            with case(self._board.admits(_MAX_SHARED_CLASSES)):
+                count.value = 0
+                withdraws.value = False
+                with ir.when(is_first):
+                    self._arrays.counts[b, c] = -found
+                    self._shared_classes[0] += 1
+            with case():
+                candidates.gather(self._arrays.marks, b, c, found)
+        with ir.when(tirx.all(is_first, withdraws.value)):
+            self._board.withdraw()
+        return ir.let(count.value)
+
+    def _offer_next(self, segment: ir.Variable) -> Expr:
+        """Advances to this owner's next shared class, and returns its number of candidates."""
+        count = ir.variable(0)
+        with ir.repeat(count.value >= _PENDING):
+            segment.value += self._owners
+            count.value = self._arrays.counts[self._image_and_class(segment.value)]
+        self._board.offer(segment.value, -count.value)
+        return -count.value
+
+    def _image_and_class(self, segment: Expr) -> tuple[Expr, Expr]:
+        return ir.let(segment // self._classes), ir.let(segment % self._classes)

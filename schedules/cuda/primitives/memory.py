@@ -16,6 +16,7 @@ _ADD_64 = (
 _LOAD_AT_BYTE = (
     "__device__ inline int load_at_byte(const void* p, int n) { return *(const int*)((const char*)p + n); }\n"
 )
+_LOAD_VOLATILE = "template <class T> __device__ inline T load_volatile(T* p) { return *(volatile T*)p; }\n"
 
 
 def atomic(operation: str, target: Expr, value: Expr) -> Expr:
@@ -25,6 +26,17 @@ def atomic(operation: str, target: Expr, value: Expr) -> Expr:
         arguments = tirx.address_of(target), cast(value, dtype)
         return ir.let(cuda_func_call("add_64", *arguments, source_code=_ADD_64, return_type=dtype))
     return ir.let(tirx.call_extern(dtype, f"atomic{operation}", tirx.address_of(target), cast(value, dtype)))
+
+
+def load_volatile(element: Expr) -> Expr:
+    """A load that sees what other blocks of this launch have written by atomics."""
+    address = tirx.address_of(element)
+    return ir.let(cuda_func_call("load_volatile", address, source_code=_LOAD_VOLATILE, return_type=dtype_of(element)))
+
+
+def memory_fence() -> None:
+    """`__threadfence`: a release before setting a flag, or an acquire after seeing it. Barriers extend its reach."""
+    ir.do(tirx.call_extern("void", "__threadfence"))
 
 
 def store_streaming(target: Expr, value: Expr) -> None:
