@@ -228,6 +228,13 @@ def test_crowded_classes_that_have_one_owner(concurrently, rng):
     concurrently.check("multiclass_nms", boxes, values, 0.5, score_threshold=0.1, max_output=2000)
 
 
+@pytest.mark.parametrize("others", [0, 599, 600])
+def test_a_class_with_most_of_the_survivors(on, rng, others):
+    values = np.zeros((1, 600, 40), "float32")
+    values[0, :, 9], values[0, :others, 30] = rng.integers(1, 50, 600), rng.integers(1, 50, others)
+    on.check("multiclass_nms", chain(600)[None], values, 0.9, score_threshold=0.5, max_output=1100)
+
+
 def test_more_crowded_classes_than_are_shared(once, rng):
     boxes, values = clustered_boxes(rng, 1030, 100)[None], scores(rng, 1, 1030, 98).round(2)
     once.check("multiclass_nms", boxes, values, 0.5, max_per_class=3)
