@@ -113,6 +113,16 @@ def test_rows_of_an_nms_free_model(once, rng):
         assert set(found.classes.ravel()) <= {-1, 1, 4}
 
 
+@pytest.mark.parametrize(
+    ("n", "threshold", "max_output"), [(2100, 0.3, 300), (2100, None, 3000), (2100, 0.3, 0), (70_000, 0.97, 300)]
+)
+def test_many_rows_of_an_nms_free_model(on, rng, n, threshold, max_output):
+    rows = (rng.random((2, n, 6)) * [50, 50, 90, 90, 1, 9]).round(2).astype("float32")
+    rows[0, ::7, 4] = np.nan
+    rows[1, 40:, 4] = 0
+    on.check("yolov10_detect", rows, SIZE, score_threshold=threshold, max_output=max_output)
+
+
 def test_nothing_found(once, rng):
     for batch, rows in [(2, 9), (2, 0), (0, 9)]:
         output = with_extras(rng, yolov8_output(rng, batch, rows, 1), 51, 0, 9)
@@ -136,7 +146,6 @@ WRONG = {
     "image_wh: expected": lambda: tv.yolov8_segment(zeros(2, 9, 9), zeros(2, 4, 3, 3), SIZE, image_wh=IMAGES),
     "the result masks: expected at most": lambda: tv.yolov8_segment(zeros(1, 9, 9), zeros(1, 4, 3, 3), (9000, 9000)),
     r"\[B, N, 6 or more\]": lambda: tv.yolov10_detect(zeros(1, 9, 5), SIZE),
-    "at most 65,536 rows": lambda: tv.yolov10_detect(zeros(1, 65537, 6), SIZE),
     r"prototypes: expected shape \[3, ": lambda: tv.prototype_masks(zeros(1, 3), zeros(2, 4, 4), zeros(1, 4), SIZE),
     "at least one cell, got 4 x 0": lambda: tv.prototype_masks(zeros(1, 3), zeros(3, 0, 4), zeros(1, 4), SIZE),
 }

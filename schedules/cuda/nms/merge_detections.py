@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Results
-from tvm_vision.language.expr import Expr, cast, dtype_of, select
+from tvm_vision.language.expr import Expr, cast, select
 from tvm_vision.ops.nms.detections import DetectionTable, MergeClasses
 from tvm_vision.ops.nms.greedy import Survivors
 from tvm_vision.ops.sort.keys import precedes
@@ -78,7 +78,7 @@ class _Image:
         keys, indices, _ = self._survivors
         total, listed = self._list_survivors()
         with ir.when(total <= self._max_ranked):
-            all_keys = block.shared("keys", self._capacity, dtype_of(keys))
+            all_keys = block.shared("keys", self._capacity, str(keys.dtype))
             all_indices = block.shared("indices", self._capacity, "int32")
             for item in block.strided(total):
                 c = ir.let(listed[item, 0])

@@ -31,7 +31,7 @@ def yolov10_detect(
 
     Args:
         output: Floats [B, N, 6]: x1, y1, x2, y2 in input pixels, a score and a class. Further columns are ignored.
-            N is at most 65,536, and the rows may be in any order.
+            The rows may be in any order.
         input_wh, image_wh, score_threshold, max_output, clip, letterbox, classes: As in `yolo_detect`.
 
     Returns:

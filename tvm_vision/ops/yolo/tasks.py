@@ -21,8 +21,6 @@ _SCORE = 4
 _CLASS = 5
 _FIRST_EXTRA = 6
 """The columns of an NMS-free row."""
-_MAX_ROWS = 65536
-"""Bounds the quadratic time of `BestRows`."""
 
 
 @attrs.frozen(eq=False)
@@ -37,9 +35,6 @@ class _Output:
     @classmethod
     def declare(cls, inputs: Inputs, dtype: str, nms_free: bool, *labelling: bool) -> "_Output":
         x = inputs.tensor("output", ["batch", "n", "channels"] if nms_free else ["batch", "channels", "n"], dtype)
-        if nms_free:
-            message = f"output: expected at most {_MAX_ROWS:,} rows from an NMS-free model, got {{}}"
-            inputs.require(x.shape[1] <= _MAX_ROWS, message, x.shape[1])
         return cls(x, nms_free, *labelling)
 
     @property
