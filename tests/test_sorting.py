@@ -148,7 +148,9 @@ def test_the_first_few_of_rows_with_patterns(on, rng, length, k):
 
 
 def test_a_long_row_whose_best_crowd_into_a_few_groups(once, rng):
-    """CUDA splits this row into 67 x 32 groups. All the high values go to the first 15 x 32, fewer than k."""
+    """CUDA hashes this row into 66 x 32 groups. All the high values go to the first 15 x 32, fewer than k."""
+    step, column = np.divmod(np.arange(40000), 66 * 32)
+    rotation = step * step * 0x9E37_79B1 % 2**32 * 66 >> 32
     x = rng.random((2, 40000), "float32")
-    x[1] += np.arange(40000) % (67 * 32) < 15 * 32
+    x[1] += (column // 32 - rotation) % 66 < 15
     once.check("topk", x, 500)

@@ -5,7 +5,8 @@
    over k in all.
 3. The listed items are rank-sorted.
 
-The list overflows only if a row's best items crowd into a few groups. One block then radix-selects from the whole row.
+The interleaving is pseudorandom, so that no period in the data crowds the best items into a few groups. If the list
+overflows all the same, one block radix-selects from the whole row.
 """
 
 from typing import ClassVar
@@ -34,6 +35,8 @@ _MAX_PAIRS = 1 << 26
 _CAPACITY = 2 * _MAX_K
 _BOUND_THREADS = 1024
 _RANK_THREADS = 512
+_HASH = 0x9E37_79B1
+"""The multiplier of Fibonacci hashing. It gets the square of a step, since a linear hash has periods of its own."""
 
 
 @attrs.frozen
@@ -57,8 +60,7 @@ class LongTopk:
         self.fits = tirx.all(rows.length > _MIN_LENGTH, rows.count > 0, rows.k > 0, is_few)
         count = select(self.fits, rows.count, 0)
         parts = blocks // tirx.max(rows.count, 1)
-        # An odd multiple of 32, so that the columns of a flattened table are spread over all groups.
-        groups = (tirx.max(tirx.ceildiv(4 * k, WARP), parts) // 2 * 2 + 1) * WARP
+        groups = tirx.max(tirx.ceildiv(4 * k, WARP), parts) * WARP
         self._best = program.array("group_best", (count, groups), "uint64")
         self._listed = program.array("listed", (count, _CAPACITY), "uint64")
         self._within = program.array("within", (count,), "int32")
@@ -80,8 +82,9 @@ class LongTopk:
             best = ir.variable(last_key("uint64"))
             row, first = ir.let(block.index // (groups // WARP)), ir.let(block.index % (groups // WARP) * WARP)
 
-            def interleaved(step_index: Expr) -> Expr:
-                return step_index * groups + first + ((block.lane + step_index) & WARP - 1)
+            def interleaved(step: Expr) -> Expr:
+                step = ir.let(step)
+                return step * groups + _rotated(first, block.lane, groups, step)
 
             steps = block.warp, tirx.ceildiv(rows.length, groups), block.warps
             for key, index in rows.items(row, *steps, config.in_flight, interleaved):
@@ -161,3 +164,12 @@ class LongTopk:
                 with ir.when(block.warp == 0):
                     rows.emit_if_in_top_k(row, rank, ir.let(cast(cast(own, "uint32"), "int32")))
                 block.sync()
+
+
+def _rotated(first: Expr, lane: Expr, groups: Expr, step: Expr) -> Expr:
+    """A permutation of the groups for each step, which rotates the runs of 32 and shuffles the lanes within them."""
+    step, count = cast(step, "uint32"), cast(groups, "uint32")
+    hashed = ir.let(step * ir.let(step * cast(_HASH, "uint32")))
+    offset = cast(cast(hashed, "uint64") * cast(count, "uint64") >> cast(32, "uint64"), "int32")
+    column = ir.let(cast(first + (offset ^ lane), "uint32"))
+    return cast(tirx.min(column, ir.let(column - count)), "int32")  # The difference wraps around if it is negative.
