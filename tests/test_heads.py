@@ -6,6 +6,9 @@ import torch
 from torchvision.models.detection import _utils, roi_heads
 
 import tvm_vision as tv
+from tvm_vision.compiler.lower import lower
+from tvm_vision.compiler.targets import Cuda
+from tvm_vision.compiler.variant import Variant
 from tvm_vision.selfcheck.samples import batch_of_boxes, clustered_boxes, scores
 from tvm_vision.selfcheck.samples.heads import box_head_outputs, dense_outputs, fpn_outputs
 
@@ -128,6 +131,17 @@ def test_dense_heads(once, rng, family):
         assert not once.check("dense_detect", *arguments, **options, **limits).count.any()
     arguments[0][:, ::7, 1] = np.nan
     assert once.check("dense_detect", *arguments, **options, top_k=20, **CLOSE).count.all()
+
+
+def test_a_dense_head_without_top_k_needs_memory_linear_in_its_logits():
+    signature = lower(Variant("dense_detect", {"levels": 1, "has_top_k": False}), Cuda("sm_90").schedule()).signature
+    shapes = {"logits": (1, 180_000, 91), "deltas": (1, 180_000, 4), "anchors": (180_000, 4)}
+    arguments = [
+        1 if p.shape is None else np.broadcast_to(np.zeros((), p.dtype), shapes.get(p.name, (1, 2)))
+        for p in signature.arguments
+    ]
+    (length,), dtype = signature.plan(arguments).scratch
+    assert length * np.dtype(dtype).itemsize < 4 * arguments[0].nbytes
 
 
 def test_equal_dense_scores_go_by_anchor_and_then_class(on, rng):

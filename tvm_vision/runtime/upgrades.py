@@ -56,6 +56,7 @@ RENAMED_OPTIONS = {"letterbox": {"pictures": "list_length"}}
 _YOLO_OPTIONS = {"multi_label": True, "class_dtype": None, "has_num_classes": False}
 ADDED_OPTIONS: dict[str, Json] = {
     "cascade_hits": {"lbp": False},
+    "dense_detect": {"has_top_k": True},
     "integral_image": {"channels_last": False},
     "letterbox": {"image_channels": 3, "input_channels": 3, "normalized": False, "antialias": False},
     "multiclass_nms": {"multi_label": True, "box_per_class": False},

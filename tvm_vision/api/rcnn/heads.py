@@ -216,6 +216,7 @@ def dense_detect(
         "activation": activation,
         "coding": coding,
         "has_centerness": centerness is not None,
+        "has_top_k": top_k is not None or activation == "softmax",
         "dtype": dtype,
         "anchor_dtype": anchor_dtype,
         "size_dtype": size_dtype,

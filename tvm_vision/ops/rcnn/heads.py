@@ -133,10 +133,12 @@ def dense_detect(
     activation: str = "sigmoid",
     coding: str = "deltas",
     has_centerness: bool = False,
+    has_top_k: bool = True,
     dtype: str = "float32",
     anchor_dtype: str = "float32",
     size_dtype: str | None = "int32",
 ) -> Results:
+    """Without `has_top_k`, a sigmoid head ignores `top_k`, and every score that passes goes into NMS."""
     compute_dtype = compute_type(dtype)
     logits = inputs.tensor("logits", ["batch", "n", "classes"], dtype)
     batch, n, _ = logits.shape
@@ -145,14 +147,14 @@ def dense_detect(
     centerness = inputs.tensor("centerness", [batch, n, 1], dtype) if has_centerness else None
     coder = BoxCoder.declare(inputs, batch, compute_dtype, size_dtype, coding)
     selection = Selection.declare(inputs, compute_dtype)
-    head = _DenseHead(logits, deltas, anchors, coder, selection, inputs.count("top_k"))
+    head = _DenseHead(logits, deltas, anchors, centerness, coder, selection, inputs.count("top_k"))
     if activation == "softmax":
         return head.class_topk(schedule)
-    if levels == 1:
-        return head.level_topk(schedule, [n], centerness)
-    sizes = [inputs.count(f"level_size{i}") for i in range(levels)]
-    inputs.require(sum(sizes) == n, "level_sizes: expected a sum of {} anchors, got {}", n, sum(sizes))
-    return head.level_topk(schedule, sizes, centerness)
+    sizes = [n]
+    if levels > 1:
+        sizes = [inputs.count(f"level_size{i}") for i in range(levels)]
+        inputs.require(sum(sizes) == n, "level_sizes: expected a sum of {} anchors, got {}", n, sum(sizes))
+    return head.level_topk(schedule, sizes) if has_top_k else head.all_passing(schedule)
 
 
 @attrs.frozen(eq=False)
@@ -160,34 +162,47 @@ class _DenseHead:
     logits: te.Tensor
     deltas: te.Tensor
     anchors: te.Tensor
+    centerness: te.Tensor | None
     coder: BoxCoder
     selection: Selection
     top_k: Expr
 
-    def level_topk(self, schedule: Schedule, sizes: list[Expr], centerness: te.Tensor | None) -> Results:
+    def all_passing(self, schedule: Schedule) -> Results:
+        """RetinaNet and FCOS without a top-k: per-class NMS reads the logits themselves, so nothing is listed first."""
+        threshold = self.selection.score_threshold
+        compute_dtype = dtype_of(threshold)
+
+        def passing(b: Expr, anchor: Expr, c: Expr) -> Expr:
+            sort_score = self._sort_score(b, anchor, cast(self.logits[b, anchor, c], compute_dtype))
+            return select(passes(self._score(sort_score), threshold), sort_score, no_score(compute_dtype))
+
+        sort_scores = te.compute(self.logits.shape, passing, "passing")
+        selection = attrs.evolve(self.selection, score_threshold=None)
+        found = detect(schedule, selection, self._all_boxes(schedule), sort_scores, classes_last=True)
+
+        def score(b: Expr, row: Expr) -> Expr:
+            return select(found["indices"][b, row] >= 0, self._score(found["scores"][b, row]), 0)
+
+        return found | {"scores": te.compute(found["scores"].shape, score, "reported_scores")}
+
+    def level_topk(self, schedule: Schedule, sizes: list[Expr]) -> Results:
         """RetinaNet and FCOS: the candidates are each level's top-k (anchor, class) pairs."""
         batch, _, classes = self.logits.shape
         threshold = self.selection.score_threshold
         compute_dtype = dtype_of(threshold)
         starts = _starts(sizes)
-        as_score = tirx.sigmoid if centerness is None else lambda score: score
 
         def anchor_at(level: Expr, position: Expr) -> Expr:
             return pick(level, starts) + position // classes
 
         def sort_score_at(b: Expr, level: Expr, position: Expr) -> Expr:
             logit = ir.let(cast(self.logits[b, pick(level, starts), position], compute_dtype))
-            if centerness is None:
-                return logit
-            # A score is less than exp(logit / 2), which rules out nearly all of them.
-            is_low = logit < tirx.log(threshold) * 2 - 0.01
-            center_score = tirx.sigmoid(cast(centerness[b, anchor_at(level, position), 0], compute_dtype))
-            return tirx.if_then_else(is_low, no_score(compute_dtype), tirx.sqrt(tirx.sigmoid(logit) * center_score))
+            return self._sort_score(b, anchor_at(level, position), logit)
 
         def candidate(b: Expr, level: Expr, position: Expr) -> _Candidate:
             box = self._box(b, ir.let(anchor_at(level, position)))
             sort_score = ir.let(sort_score_at(b, level, position))
-            return _Candidate(box, sort_score, passes(ir.let(as_score(sort_score)), threshold), position % classes)
+            return _Candidate(box, sort_score, passes(ir.let(self._score(sort_score)), threshold), position % classes)
 
         chosen = schedule(
             LevelTopK(batch, [size * classes for size in sizes], sort_score_at, compute_dtype, self.top_k)
@@ -200,7 +215,7 @@ class _DenseHead:
             score = ir.variable(0, compute_dtype)
             anchor = ir.variable(-1)
             with ir.when(slot >= 0):
-                score.value = as_score(found["scores"][b, row])
+                score.value = self._score(found["scores"][b, row])
                 anchor.value = anchor_at(slot // k, chosen[b, slot // k, slot % k])
             return {"scores": score.value, "indices": anchor.value}
 
@@ -216,7 +231,7 @@ class _DenseHead:
             return {"class_scores": select(tirx.all(c > 0, passes(score, threshold)), score, no_score(compute_dtype))}
 
         (scores,) = schedule(TabulateSoftmax(self.logits, compute_dtype, candidate)).values()
-        (boxes,) = schedule(Tabulate((batch, n), lambda _, b, i: {"decoded": self._box(b, i)})).values()
+        boxes = self._all_boxes(schedule)
 
         def score_at(row: Expr, _: Expr, i: Expr) -> Expr:
             return scores[row // classes, i, row % classes]
@@ -232,6 +247,21 @@ class _DenseHead:
         kept = suppress_own_boxes(schedule, self.selection, class_boxes, te.compute(shape, class_score, "own_scores"))
         indices = te.compute(kept.indices.shape, lambda b, c, i: anchor[b, kept.indices[b, c, i], c], "kept_anchors")
         return schedule(MergeClasses(kept._replace(indices=indices), boxes, scores, self.selection.max_output))
+
+    def _sort_score(self, b: Expr, anchor: Expr, logit: Expr) -> Expr:
+        """A value with the order of the sigmoid head's score. It may be NaN if that cannot pass the threshold."""
+        if self.centerness is None:
+            return logit
+        # A score is less than exp(logit / 2), which rules out nearly all of them.
+        is_low = logit < tirx.log(self.selection.score_threshold) * 2 - 0.01
+        center_score = tirx.sigmoid(cast(self.centerness[b, anchor, 0], dtype_of(logit)))
+        return tirx.if_then_else(is_low, no_score(dtype_of(logit)), tirx.sqrt(tirx.sigmoid(logit) * center_score))
+
+    def _score(self, sort_score: Expr) -> Expr:
+        return tirx.sigmoid(sort_score) if self.centerness is None else sort_score
+
+    def _all_boxes(self, schedule: Schedule) -> te.Tensor:
+        return schedule(Tabulate(self.logits.shape[:2], lambda _, b, i: {"decoded": self._box(b, i)}))["decoded"]
 
     def _box(self, b: Expr, i: Expr) -> Box:
         return self.coder.decode(b, Box.at(self.anchors, i), Box.at(self.deltas, b, i))
