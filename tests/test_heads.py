@@ -133,6 +133,16 @@ def test_dense_heads(once, rng, family):
     assert once.check("dense_detect", *arguments, **options, top_k=20, **CLOSE).count.all()
 
 
+@pytest.mark.parametrize("top_k", [30, 700])
+def test_long_dense_levels_with_ties_beside_short_and_empty_ones(on, rng, top_k):
+    (logits, *others), options = dense_call(rng, "retinanet", 160, 96, 50)
+    first, second, *_ = options["level_sizes"]
+    logits[1, 3:first] = np.nan
+    sizes = [first, 0, second, logits.shape[1] - first - second - 2, 2]
+    limits = {"top_k": top_k, "score_threshold": None, "iou_threshold": 1, "max_output": 2500}
+    on.check("dense_detect", logits.round(1), *others, level_sizes=sizes, **limits, **CLOSE)
+
+
 def test_a_dense_head_without_top_k_needs_memory_linear_in_its_logits():
     signature = lower(Variant("dense_detect", {"levels": 1, "has_top_k": False}), Cuda("sm_90").schedule()).signature
     shapes = {"logits": (1, 180_000, 91), "deltas": (1, 180_000, 4), "anchors": (180_000, 4)}

@@ -1,6 +1,6 @@
-"""The top-k scores of each level, by a two-level radix select. Nothing is sorted.
+"""The top-k scores of each level. Long levels take `long_topk.py`, which reads them twice, and others a radix select.
 
-The first launch splits every level into chunks, and a block lists the top k of its chunk. The second has a block for
+Its first launch splits every level into chunks, and a block lists the top k of its chunk. The second has a block for
 each level, which selects from those lists. Both keep equal scores in order.
 """
 
@@ -18,6 +18,8 @@ from ..primitives.block_radix_select import RadixSelect
 from ..primitives.block_scan import BlockScan
 from ..primitives.launch import kernel
 from ..schedule import CudaSchedule
+from .long_topk import RaggedLongTopk
+from .segments import Segments
 
 _MIN_K = 512
 """A heuristic: chunks are sized for at least this k, so that a block has enough to read."""
@@ -36,44 +38,71 @@ class LevelTopKConfig:
 
 @CudaSchedule.program(LevelTopK)
 def level_topk(request: LevelTopK, schedule: CudaSchedule) -> te.Tensor:
+    with ir.Program("level_topk") as program:
+        best = program.array("best_positions", request.shape, "int32")
+        long_topk = _long_topk(program, request, schedule, best) if request.key_type == "uint32" else None
+        with ir.cases() as case:
+            if long_topk:
+                with case(ir.host_let(long_topk.fits)):
+                    long_topk.run()
+            with case(ir.host_let(request.shape[2]) > 0):
+                _radix_select(program, request, schedule, best)
+    return best.tensor
+
+
+def _long_topk(program: ir.Program, request: LevelTopK, schedule: CudaSchedule, best: ir.Array) -> RaggedLongTopk:
+    batch, levels, _ = request.shape
+
+    def key_at(row: Expr, position: Expr) -> Expr:
+        return request.key(row // levels, row % levels, position)
+
+    def emit(row: Expr, rank: Expr, position: Expr) -> None:
+        chosen = ir.variable(-1)
+        with ir.when(position >= 0):
+            chosen.value = select(key_at(row, position) < last_key(request.key_type), position, -1)
+        best[row // levels, row % levels, rank] = chosen.value
+
+    rows = Segments(batch * levels, request.longest, key_at, 32, emit, request.top_k)
+    return RaggedLongTopk(
+        program, rows, schedule, lambda row: request.length(row % levels), batch * sum(request.lengths)
+    )
+
+
+def _radix_select(program: ir.Program, request: LevelTopK, schedule: CudaSchedule, best: ir.Array) -> None:
     config = schedule.config(LevelTopKConfig)
     batch, levels, k = request.shape
     max_chunks = request.longest // tirx.max(request.top_k, _MIN_K) // config.min_reduction
     chunks = tirx.max(tirx.min(max_chunks, schedule.device.scaled(config.max_chunks)), 1)
-    with ir.Program("level_topk") as program:
-        best = program.array("best_positions", request.shape, "int32")
-        keys = program.array("listed_keys", (batch * levels, chunks * k), request.key_type)
-        positions = program.array("listed_positions", (batch * levels, chunks * k), "int32")
-        k = ir.host_let(k)
-        chunks = ir.host_let(chunks)
-        chunk = ir.host_let(tirx.ceildiv(request.longest, chunks))
-        with ir.when(k > 0):
-            with kernel(batch * levels * chunks, config.threads) as block:
-                radix_select = RadixSelect(block, BlockScan(block), request.key_type)
-                row, number = ir.let(block.index // chunks), ir.let(block.index % chunks)
-                b, level = ir.let(row // levels), ir.let(row % levels)
-                start = ir.let(number * chunk)
-                count = ir.let(tirx.min(request.length(level) - start, chunk))
+    keys = program.array("listed_keys", (batch * levels, chunks * k), request.key_type)
+    positions = program.array("listed_positions", (batch * levels, chunks * k), "int32")
+    k = ir.host_let(k)
+    chunks = ir.host_let(chunks)
+    chunk = ir.host_let(tirx.ceildiv(request.longest, chunks))
+    with kernel(batch * levels * chunks, config.threads) as block:
+        radix_select = RadixSelect(block, BlockScan(block), request.key_type)
+        row, number = ir.let(block.index // chunks), ir.let(block.index % chunks)
+        b, level = ir.let(row // levels), ir.let(row % levels)
+        start = ir.let(number * chunk)
+        count = ir.let(tirx.min(request.length(level) - start, chunk))
 
-                def to_list(slot: Expr, key: Expr, offset: Expr) -> None:
-                    keys[row, number * k + slot] = key
-                    positions[row, number * k + slot] = start + offset
+        def to_list(slot: Expr, key: Expr, offset: Expr) -> None:
+            keys[row, number * k + slot] = key
+            positions[row, number * k + slot] = start + offset
 
-                with ir.when(count > 0):
-                    radix_select(count, ir.let(tirx.min(count, k)), lambda i: request.key(b, level, start + i), to_list)
+        with ir.when(count > 0):
+            radix_select(count, ir.let(tirx.min(count, k)), lambda i: request.key(b, level, start + i), to_list)
 
-            with kernel(batch * levels, config.threads) as block:
-                radix_select = RadixSelect(block, BlockScan(block), request.key_type)
-                row = block.index
-                b, level = ir.let(block.index // levels), ir.let(block.index % levels)
-                length = request.length(level)
-                count = ir.let(length // chunk * k + tirx.min(length % chunk, k))
+    with kernel(batch * levels, config.threads) as block:
+        radix_select = RadixSelect(block, BlockScan(block), request.key_type)
+        row = block.index
+        b, level = ir.let(block.index // levels), ir.let(block.index % levels)
+        length = request.length(level)
+        count = ir.let(length // chunk * k + tirx.min(length % chunk, k))
 
-                def to_result(slot: Expr, key: Expr, i: Expr) -> None:
-                    best[b, level, slot] = select(key < last_key(request.key_type), positions[row, i], -1)
+        def to_result(slot: Expr, key: Expr, i: Expr) -> None:
+            best[b, level, slot] = select(key < last_key(request.key_type), positions[row, i], -1)
 
-                with ir.when(count > 0):
-                    radix_select(count, ir.let(tirx.min(count, k)), lambda i: keys[row, i], to_result)
-                for slot in block.strided(count, k):
-                    best[b, level, slot] = -1
-    return best.tensor
+        with ir.when(count > 0):
+            radix_select(count, ir.let(tirx.min(count, k)), lambda i: keys[row, i], to_result)
+        for slot in block.strided(count, k):
+            best[b, level, slot] = -1

@@ -9,6 +9,7 @@ The interleaving is pseudorandom, so that no period in the data crowds the best 
 overflows all the same, one block radix-selects from the whole row.
 """
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
@@ -21,7 +22,7 @@ from tvm_vision.ops.sort.keys import last_key, pack_key
 from ..primitives.block_radix_select import RadixSelect
 from ..primitives.block_scan import BlockScan
 from ..primitives.comparison_rank import LaneSums
-from ..primitives.launch import WARP, kernel
+from ..primitives.launch import WARP, Block, kernel
 from ..primitives.memory import atomic
 from ..schedule import CudaSchedule
 from .segments import Segments
@@ -35,6 +36,9 @@ _MAX_PAIRS = 1 << 26
 _CAPACITY = 2 * _MAX_K
 _BOUND_THREADS = 1024
 _RANK_THREADS = 512
+_MAX_SHORTER_ROWS = 16
+_VERY_LONG = 1 << 20
+"""Heuristics for ragged rows: with more rows, all shorter, the rank sort costs what the fewer passes save."""
 _HASH = 0x9E37_79B1
 """The multiplier of Fibonacci hashing. It gets the square of a step, since a linear hash has periods of its own."""
 
@@ -54,11 +58,11 @@ class LongTopk:
     def __init__(self, program: ir.Program, rows: Segments, schedule: CudaSchedule) -> None:
         self._config = schedule.config(LongTopkConfig)
         self._rows = rows.evaluated()
-        blocks = schedule.device.scaled(self._config.blocks)
+        self._blocks = blocks = schedule.device.scaled(self._config.blocks)
+        self._group_threads = self._config.group_threads
         k = tirx.min(rows.k, _MAX_K)
-        is_few = tirx.all(rows.k <= _MAX_K, product(rows.count, tirx.max(k * k, 1 << 16)) <= _MAX_PAIRS)
-        self.fits = tirx.all(rows.length > _MIN_LENGTH, rows.count > 0, rows.k > 0, is_few)
-        count = select(self.fits, rows.count, 0)
+        self.fits = self._fits(self._rows)
+        count = self._scratch_rows(rows)
         parts = blocks // tirx.max(rows.count, 1)
         groups = tirx.max(tirx.ceildiv(4 * k, WARP), parts) * WARP
         self._best = program.array("group_best", (count, groups), "uint64")
@@ -72,15 +76,37 @@ class LongTopk:
         self._list_within_bound()
         self._rank()
 
+    def _fits(self, rows: Segments) -> Expr:
+        k = tirx.min(rows.k, _MAX_K)
+        is_few = tirx.all(rows.k <= _MAX_K, product(rows.count, tirx.max(k * k, 1 << 16)) <= _MAX_PAIRS)
+        return tirx.all(rows.length > _MIN_LENGTH, rows.count > 0, rows.k > 0, is_few)
+
+    def _scratch_rows(self, rows: Segments) -> Expr:
+        return select(self._fits(rows), rows.count, 0)
+
+    def _row(self, row: Expr) -> Segments:
+        """The rows, with the length of this one."""
+        return self._rows
+
+    def _listing_blocks(self) -> Expr:
+        return self._rows.count * self._parts
+
+    def _listing_part(self, block: Block) -> tuple[Expr, Expr, Expr]:
+        """A block's row, its part, and the row's number of parts. It is idle unless its part is below that."""
+        return ir.let(block.index // self._parts), ir.let(block.index % self._parts), self._parts
+
+    def _pad(self, block: Block, row: Expr, count: Expr) -> None:
+        """Emits the ranks that a row with only `count` items lacks."""
+
     def _find_best_of_groups(self) -> None:
         """A block takes a group in each lane, and its warps split the row."""
-        rows = self._rows
         groups = self._groups
         config = self._config
-        with kernel(rows.count * (groups // WARP), config.group_threads, 1024 // config.group_threads) as block:
+        with kernel(self._rows.count * (groups // WARP), self._group_threads, 1024 // self._group_threads) as block:
             of_warps = block.shared("best", (block.warps, WARP), "uint64")
             best = ir.variable(last_key("uint64"))
             row, first = ir.let(block.index // (groups // WARP)), ir.let(block.index % (groups // WARP) * WARP)
+            rows = self._row(row)
 
             def interleaved(step: Expr) -> Expr:
                 step = ir.let(step)
@@ -100,17 +126,17 @@ class LongTopk:
 
     def _list_within_bound(self) -> None:
         """A block lists its items in shared memory first, because atomics on a row's one counter serialize."""
-        rows = self._rows
-        parts = self._parts
-        with kernel(rows.count * parts, _BOUND_THREADS) as block:
+        with kernel(self._listing_blocks(), _BOUND_THREADS) as block:
             items = block.shared("items", _CAPACITY, "uint64")
             counts = block.shared("counts", 2, "int32")
-            row, part = ir.let(block.index // parts), ir.let(block.index % parts)
+            row, part, parts = self._listing_part(block)
+            rows = self._row(row)
             with ir.when(block.thread == 0):
                 counts[0] = 0
             among_groups = RadixSelect(block, BlockScan(block), "uint64")
             bound = among_groups.bound(self._groups, rows.k, lambda i: self._best[row, i], rows.k // 16)
-            bounds = part * block.threads + block.thread, rows.length, parts * block.threads
+            stop = select(part < parts, rows.length, 0)
+            bounds = part * block.threads + block.thread, stop, tirx.max(parts, 1) * block.threads
             for key, index in rows.items(row, *bounds, self._config.in_flight):
                 with ir.when(pack_key(key, index) <= bound, index < rows.length):
                     slot = atomic("Add", counts[0], 1)
@@ -136,6 +162,7 @@ class LongTopk:
             part = ir.let(block.index // rows.count)
             count = ir.variable(self._within[row])
             step = ir.variable(parts * WARP)
+            rows = self._row(row)
 
             def put(slot: Expr, key: Expr, index: Expr) -> None:
                 items[slot] = pack_key(key, index)
@@ -154,6 +181,7 @@ class LongTopk:
             for slot in block.strided(count.value, tirx.ceildiv(count.value, WARP) * WARP):
                 items[slot] = last_key("uint64")
             block.sync()
+            self._pad(block, row, select(part == 0, count.value, rows.k))
             for first in ir.loop(part * WARP, count.value, step.value):
                 own = ir.let(items[first + block.lane])
                 before = ir.variable(0)
@@ -161,9 +189,54 @@ class LongTopk:
                     for i in ir.unroll(WARP):
                         before.value += cast(items[base + i] < own, "int32")
                 rank = lane_sums(before.value)
-                with ir.when(block.warp == 0):
+                with ir.when(block.warp == 0, first + block.lane < count.value):
                     rows.emit_if_in_top_k(row, rank, ir.let(cast(cast(own, "uint32"), "int32")))
                 block.sync()
+
+
+class RaggedLongTopk(LongTopk):
+    """For rows of up to `rows.length` items, `total` in all. Where a row has fewer than k, the index -1 is emitted."""
+
+    def __init__(
+        self,
+        program: ir.Program,
+        rows: Segments,
+        schedule: CudaSchedule,
+        length_of: Callable[[Expr], Expr],
+        total: Expr,
+    ) -> None:
+        super().__init__(program, rows, schedule)
+        self._length_of = length_of
+        self._items_per_part = ir.host_let(ir.host_let(total) // tirx.max(self._blocks - self._rows.count, 1) + 1)
+        # The longest rows have most of the items, and no more groups than the others.
+        self._group_threads = min(2 * self._config.group_threads, 1024)
+
+    def _fits(self, rows: Segments) -> Expr:
+        is_worthwhile = tirx.any(rows.count <= _MAX_SHORTER_ROWS, rows.length >= _VERY_LONG)
+        return tirx.all(super()._fits(rows), rows.count <= self._blocks // 2, is_worthwhile)
+
+    def _scratch_rows(self, rows: Segments) -> Expr:
+        """An upper bound, because TVM takes seconds to simplify a formula with the greatest of several lengths."""
+        return tirx.min(rows.count, self._blocks // 2)
+
+    def _row(self, row: Expr) -> Segments:
+        return attrs.evolve(self._rows, length=self._length_of(row))
+
+    def _listing_blocks(self) -> Expr:
+        return self._blocks
+
+    def _listing_part(self, block: Block) -> tuple[Expr, Expr, Expr]:
+        """Each row gets parts in proportion to its length."""
+        row, part, parts = ir.variable(-1), ir.variable(block.index), ir.variable(0)
+        with ir.repeat(part.value >= parts.value, row.value < self._rows.count - 1):
+            part.value -= parts.value
+            row.value += 1
+            parts.value = tirx.ceildiv(self._length_of(row.value), self._items_per_part)
+        return row.value, part.value, parts.value
+
+    def _pad(self, block: Block, row: Expr, count: Expr) -> None:
+        for rank in block.strided(count, self._rows.k):
+            self._rows.emit(row, rank, tirx.const(-1))
 
 
 def _rotated(first: Expr, lane: Expr, groups: Expr, step: Expr) -> Expr:
