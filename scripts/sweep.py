@@ -1,4 +1,4 @@
-"""Times operators over grids of sizes against PyTorch or torchvision, and names each point where they are slower."""
+"""Times operators over sizes or kinds of data against PyTorch or torchvision, and names where they are slower."""
 
 import argparse
 import statistics
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 
 import torch
+from benchmarks.data_sweeps import DATA_SWEEPS
 from benchmarks.sweeps import SWEEPS, Point
 from benchmarks.timing import Call, wall_time
 from benchmarks.workload import require
@@ -15,17 +16,19 @@ _SECONDS = 0.01
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("operators", nargs="*", help=f"sweep only these, of: {', '.join(SWEEPS)}")
+    parser.add_argument("operators", nargs="*", help=f"sweep only these, of: {', '.join(SWEEPS | DATA_SWEEPS)}")
     parser.add_argument("--cpu", action="store_true", help="time the CPU schedules instead")
+    parser.add_argument("--data", action="store_true", help="vary the data: crowds, ties, periods, real outputs")
     args = parser.parse_args()
-    if unknown := set(args.operators) - set(SWEEPS):
-        parser.error(f"unknown operator {min(unknown)!r}")
+    sweeps = DATA_SWEEPS if args.data else SWEEPS
+    if unknown := set(args.operators) - set(sweeps):
+        parser.error(f"this sweep has no {min(unknown)!r}: expected one of {', '.join(sweeps)}")
     if not (args.cpu or torch.cuda.is_available()):
         sys.exit("PyTorch sees no CUDA device: try --cpu")
     device, synchronize = ("cpu", lambda: None) if args.cpu else ("cuda", torch.cuda.synchronize)
     print("| Operator | Points | Minimum | Median | Where it is slower |\n| --- | ---: | ---: | ---: | --- |")
-    for name in args.operators or SWEEPS:
-        print(row(name, SWEEPS[name](lambda array: torch.tensor(array, device=device)), synchronize), flush=True)
+    for name in args.operators or sweeps:
+        print(row(name, sweeps[name](lambda array: torch.tensor(array, device=device)), synchronize), flush=True)
 
 
 def row(operator: str, points: Iterable[Point], synchronize: Call) -> str:

@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -75,6 +76,29 @@ def _check_retinanet(result: Any, *inputs: torch.Tensor) -> None:
     assert_same(on_host(*result), tv.reference.dense_detect(*on_host(*inputs), _SIZE, level_sizes=_LEVEL_SIZES), 1e-5)
 
 
+def _clustered_outputs() -> tuple[torch.Tensor, ...]:
+    """About 20,000 scores pass, in runs of neighboring anchors of one class, as around objects."""
+    rng = seeded()
+    logits, deltas, anchors, _ = dense_outputs(rng, 1, *_SIZE, _CLASSES, per_cell=9)[0]
+    logits -= 5
+    for start, c in zip(rng.integers(len(anchors) - 200, size=100), rng.integers(8, size=100), strict=True):
+        logits[0, start : start + 200, c] += 10
+    return on_gpu(logits, deltas, anchors)
+
+
+def _without_top_k(library: Any, *inputs: Any) -> Any:
+    return library.dense_detect(*inputs, _SIZE, level_sizes=_LEVEL_SIZES, top_k=None)
+
+
+def _torch_without_top_k(*inputs: torch.Tensor) -> Any:
+    with mock.patch.object(_stock("RetinaNet"), "topk_candidates", inputs[0].numel()):
+        return _torch_retinanet(*inputs)
+
+
+def _check_without_top_k(result: Any, *inputs: torch.Tensor) -> None:
+    assert_same(on_host(*result), _without_top_k(tv.reference, *on_host(*inputs)), 1e-5)
+
+
 def _proposals(batch: int) -> Workload:
     return Workload(
         f"fpn proposals, batch {batch}",
@@ -106,5 +130,12 @@ WORKLOADS = [
         partial(tv.dense_detect, image_wh=_SIZE, level_sizes=_LEVEL_SIZES),
         _check_retinanet,
         {"torchvision": _torch_retinanet},
+    ),
+    Workload(
+        f"retinanet head {sum(_LEVEL_SIZES)}x{_CLASSES}, clustered scores, no top-k",
+        _clustered_outputs,
+        partial(_without_top_k, tv),
+        _check_without_top_k,
+        {"torchvision": _torch_without_top_k},
     ),
 ]

@@ -33,6 +33,13 @@ def _equal(rows: int, length: int) -> torch.Tensor:
     return torch.full((rows, length), 0.5, device="cuda")
 
 
+def _periodic(period: int, rows: int, length: int) -> torch.Tensor:
+    """As one class's column in a flattened table of scores."""
+    x = _scores(rows, length)
+    x[:, ::period] += 1
+    return x
+
+
 def _torch_sort(x: torch.Tensor) -> Any:
     return torch.sort(x, stable=True, descending=x.is_floating_point())
 
@@ -122,6 +129,7 @@ WORKLOADS = [
     *(_topk(*sizes, _scores) for sizes in ((1000, 8, 200000), (300, 8, 672000), (100, 32, 24000), (1000, 1, 2000000))),
     _topk(1000, 8, 200000, _equal, ", all equal"),
     _topk(1000, 8, 2000000, _scores),
+    *(_topk(1000, 1, 1310715, partial(_periodic, period), f", period {period}") for period in (132, 133)),
     *tenfold(lambda k: _argsort("f32", 1, 500009 * k, _scores)),
     *tenfold(lambda k: _argsort("f32", 300 * k, 3001, _scores)),
     *tenfold(lambda k: _topk(300, 3, 70001 * k, _scores)),

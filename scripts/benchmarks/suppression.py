@@ -103,6 +103,34 @@ def _multiclass(name: str, *sizes: int) -> Workload:
     return Workload(f"multiclass_nms {name}", partial(_dense, *sizes), ours, check)
 
 
+def crowd(n: int, objects: int, jitter: float) -> tuple[np.ndarray, np.ndarray]:
+    """Candidates around objects, with corners off by about `jitter` of the size. At 0.03, one box of each is kept."""
+    rng = seeded()
+    boxes = clustered_boxes(rng, objects, 1)[np.arange(n) % objects]
+    boxes += np.tile(boxes[:, 2:] - boxes[:, :2], 2) * rng.normal(0, jitter, (n, 4))
+    return boxes, scores(rng, n)
+
+
+def _one_class(n: int, objects: int, jitter: float, max_output: int, classes: int = 1) -> Workload:
+    """All candidates are in the first class, as in a crowd of people."""
+
+    def make() -> Inputs:
+        boxes, values = on_gpu(*crowd(n, objects, jitter))
+        return boxes[None], torch.nn.functional.pad(values[None, :, None], (0, classes - 1))
+
+    def our_nms(boxes: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        return tv.nms(boxes[0], table[0, :, 0], _IOU, score_threshold=0, max_output=max_output)
+
+    def check(found: Any, boxes: torch.Tensor, table: torch.Tensor) -> None:
+        kept = tv.nms(boxes[0], table[0, :, 0], _IOU)
+        check_kept(kept, boxes[0], table[0, :, 0], _IOU)
+        require(torch.equal(found.indices[0, : found.count[0]].long(), kept[:max_output]), "other boxes were kept")
+
+    name = f"multiclass_nms 1x{n}x{classes}, one class around {objects} objects, jitter {jitter}, best {max_output}"
+    ours = partial(tv.multiclass_nms, iou_threshold=_IOU, score_threshold=0, max_output=max_output)
+    return Workload(name, make, ours, check, {"our nms": our_nms})
+
+
 _HARD: dict[str, Callable[[int], tuple[np.ndarray, np.ndarray]]] = {
     "no overlaps": partial(_row, 20),
     "all identical": partial(_row, 0),
@@ -150,5 +178,9 @@ WORKLOADS = [
     _multiclass("8x8400x1203, 200,000 candidates an image", 8, 8400, 1203, 200_000),
     _multiclass("1x200x20000, all passing", 1, 200, 20000, 200 * 20000),
     _multiclass("8x200700x80, 442 candidates an image", 8, 200700, 80, 442),
+    *(_one_class(n, 250, jitter, 300) for jitter in (0.03, 0.12) for n in (3000, 30_000, 100_000)),
+    _one_class(8400, 250, 0.03, 300, classes=80),
+    _one_class(30_000, 2000, 0.03, 3000),
+    _one_class(30_000, 30_000, 0, 30_000),
     *tenfold(lambda k: _nms(3500 * k)),
 ]

@@ -38,11 +38,11 @@ def _close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return torch.allclose(ours, theirs, rtol=0, atol=1e-3)
 
 
-def _same_values(ours: Any, theirs: Any) -> bool:
+def same_values(ours: Any, theirs: Any) -> bool:
     return torch.equal(ours[0], theirs[0])
 
 
-def _nearly_same_boxes(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+def nearly_same_boxes(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """torchvision rounds otherwise, which can decide a pair at the threshold."""
     return len(set(ours.tolist()) ^ set(theirs.tolist())) <= len(ours) // 200
 
@@ -50,21 +50,21 @@ def _nearly_same_boxes(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
 def sort(move: Move) -> Iterator[Point]:
     for rows, length in _TABLES:
         x = move(scores(seeded(), rows, length))
-        yield Point(f"{rows}x{length}", partial(tv.sort, x), partial(torch.sort, x, stable=True), _same_values)
+        yield Point(f"{rows}x{length}", partial(tv.sort, x), partial(torch.sort, x, stable=True), same_values)
 
 
 def topk(move: Move) -> Iterator[Point]:
     for rows, length in _TABLES:
         x = move(scores(seeded(), rows, length))
         for k in (k for k in (1, 10, 200, 2000, 20_000) if k <= length):
-            yield Point(f"{k} of {rows}x{length}", partial(tv.topk, x, k), partial(torch.topk, x, k), _same_values)
+            yield Point(f"{k} of {rows}x{length}", partial(tv.topk, x, k), partial(torch.topk, x, k), same_values)
 
 
 def nms(move: Move) -> Iterator[Point]:
     for n, iou in itertools.product((1, 30, 300, 1500, 10_000), (0.05, 0.5, 0.95)):
         given = move(clustered_boxes(seeded(), n)), move(scores(seeded(), n)), iou
         calls = partial(tv.nms, *given), partial(torchvision.ops.nms, *given)
-        yield Point(f"{n} at IoU {iou}", *calls, _nearly_same_boxes)
+        yield Point(f"{n} at IoU {iou}", *calls, nearly_same_boxes)
 
 
 def batched_nms(move: Move) -> Iterator[Point]:
@@ -72,7 +72,7 @@ def batched_nms(move: Move) -> Iterator[Point]:
         rng = seeded()
         given = *map(move, (clustered_boxes(rng, n), scores(rng, n), rng.integers(classes, size=n))), 0.5
         calls = partial(tv.batched_nms, *given), partial(torchvision.ops.batched_nms, *given)
-        yield Point(f"{n} in {classes} classes", *calls, _nearly_same_boxes)
+        yield Point(f"{n} in {classes} classes", *calls, nearly_same_boxes)
 
 
 def box_iou(move: Move) -> Iterator[Point]:

@@ -113,6 +113,25 @@ def _yolo(batch: int, score: float, max_output: int) -> Workload:
     return Workload(name, partial(_heads, batch, score), partial(run, tv), check, baselines, adopt=_raw_heads)
 
 
+def _nms_free(batch: int, n: int, passing: float) -> Workload:
+    """Unsorted rows, of which the given fraction pass the threshold."""
+
+    def make() -> Inputs:
+        rows = seeded().random((batch, n, 6), "float32") * np.array([300, 300, 640, 640, 1, 80], "float32")
+        rows[..., 4] **= np.log(_CUT) / np.log(1 - passing)
+        return on_gpu(rows)
+
+    def baseline(rows: torch.Tensor) -> list[torch.Tensor]:
+        best = rows.take_along_dim(rows[..., 4].topk(300).indices[..., None], 1)
+        return [image[image[:, 4] > _CUT] for image in best]
+
+    def check(found: Any, rows: torch.Tensor) -> None:
+        assert_same(on_host(*found), tv.reference.yolov10_detect(*on_host(rows), (640, 640), score_threshold=_CUT))
+
+    ours = partial(tv.yolov10_detect, input_wh=(640, 640), score_threshold=_CUT)
+    return Workload(f"yolov10_detect {batch}x{n}, {passing:.0%} passing", make, ours, check, {"torch": baseline})
+
+
 def _new_image(rng: np.random.Generator, width: int) -> Inputs:
     """Heads as `_heads` makes them, and the size of the image that they are from."""
     generator = torch.Generator("cuda").manual_seed(int(rng.integers(1 << 62)))
@@ -153,6 +172,7 @@ WORKLOADS = [
     _region(76, 3, "sigmoid", "NCHW"),
     _region(13, 5, "softmax"),
     *(_yolo(batch, score, max_output) for score, max_output in ((0.25, 300), (0.001, 16384)) for batch in (1, 8)),
+    *(_nms_free(4, n, passing) for n in (8400, 65536) for passing in (0.01, 0.75)),
     *tenfold(lambda k: _region(round(19 * k**0.5), 3, "sigmoid")),
     *tenfold(lambda k: _yolo(3 * k, 0.05, 2000)),
 ]
