@@ -292,3 +292,11 @@ def test_a_limit_of_zero(family, change, cuda_graph):
     model = build(family)
     change(model)
     assert compare(accelerate(model, cuda_graph=cuda_graph), model, random_images((64, 96))) == [0]
+
+
+def test_a_setting_of_the_accelerated_module_is_the_models():
+    model = build("retinanet")
+    fast = accelerate(model)
+    fast.detections_per_img = 3
+    assert model.detections_per_img == fast.detections_per_img == 3
+    assert len(fast(random_images((64, 96)))[0]["boxes"]) == 3

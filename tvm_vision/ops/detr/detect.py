@@ -17,7 +17,7 @@ from ..sort.sorting import Sort
 from ..yolo.nms_free import BestRows
 
 _MAX_QUERIES = 65536
-"""Rows are ranked by counting, which takes quadratic time."""
+"""A bound far above the few hundred queries of real models."""
 _SCORE, _CLASS, _COLUMNS = 4, 5, 6
 
 

@@ -50,6 +50,19 @@ class Accelerated(torch.nn.Module):
         """A copy keeps the poolers' levels, as a copy of the model would, and starts with empty caches."""
         return Accelerated, (self.model, self._max_graphs, dict(self._inferred))
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name) if self._is_setting(name) else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_setting(name):
+            setattr(self.model, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_setting(self, name: str) -> bool:
+        """Whether it is a plain attribute of the model, such as `score_thresh`."""
+        return not name.startswith("_") and "model" in vars(self) and name in vars(self.model)
+
     @property
     def training(self) -> bool:
         return self.model.training
