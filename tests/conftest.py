@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 _EMULATED = ["emulator-forward", "emulator-backward"]
 _ONCE = ["cpu", "gpu" if HAS_GPU else "emulator-shuffled"]
+
+
+def pytest_configure():
+    """A background job starts with Ctrl-C ignored, and some tests press it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -62,9 +62,7 @@ def test_a_signal_leaves_the_earlier_files_and_nothing_else(detect_with, tmp_pat
     detect_with(*arguments)
     before = contents(tmp_path)
     monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(number))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     status, _, errors = detect_with(*arguments, find=lambda _: [])
-    signal.signal(signal.SIGINT, previous)
     assert (status, errors, contents(tmp_path)) == (128 + number, [], before)
 
 
