@@ -71,7 +71,7 @@ class TargetSchedule(ABC):
         """A loop of independent iterations, run in parallel."""
 
     @abstractmethod
-    def parallelise(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
+    def parallelize(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
         """The default `s_tir` rule: parallelizes the spatial loops of an ordinary `te.compute` stage."""
 
     @abstractmethod

@@ -21,7 +21,7 @@ class CpuSchedule(TargetSchedule):
     def each(self, count: Expr, is_small: Expr = None) -> Iterator[Expr]:
         return serial_or_parallel(as_expr(count), is_small, ir.loop(count), ir.parallel(count))
 
-    def parallelise(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
+    def parallelize(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
         # The innermost loop stays whole, for LLVM to vectorize.
         schedule.parallel(schedule.fuse(*loops[: max(len(loops) - 1, 1)]))
 

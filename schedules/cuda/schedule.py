@@ -37,7 +37,7 @@ class CudaSchedule(TargetSchedule):
     def each(self, count: Expr, is_small: Expr = None) -> Iterator[Expr]:
         return launch.each(count, _THREADS)
 
-    def parallelise(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
+    def parallelize(self, schedule: s_tir.Schedule, loops: list[s_tir.schedule.LoopRV]) -> None:
         outer, inner = schedule.split(schedule.fuse(*loops), [None, _THREADS])
         schedule.bind(outer, "blockIdx.x")
         schedule.bind(inner, "threadIdx.x")

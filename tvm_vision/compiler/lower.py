@@ -131,7 +131,7 @@ def _schedule_stages(function: tirx.PrimFunc, target: TargetSchedule) -> tirx.Pr
         elif block.iter_vars:
             loops = schedule.get_loops(stage)
             spatial = sum(a.iter_type == a.DataPar for a in block.iter_vars)
-            target.parallelise(schedule, loops[:spatial])
+            target.parallelize(schedule, loops[:spatial])
             if loops[spatial:]:  # TVM would start the sum in the loop's first iteration, which an empty loop lacks.
                 schedule.decompose_reduction(stage, loops[spatial])
     return schedule.mod["main"]
