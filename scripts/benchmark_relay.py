@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-from relay_workloads import WORKLOADS, Workload
+from relay_workloads import WORKLOADS, Arrays, Workload
 from tvm import relay
 from tvm.contrib import graph_executor
 
@@ -46,20 +46,27 @@ def microseconds(executor: graph_executor.GraphModule, device: tvm.runtime.Devic
     return executor.module.time_evaluator("run", device, number=1, repeat=runs)().median * 1e6
 
 
+def measure(
+    workload: Workload, executor: graph_executor.GraphModule, device: tvm.runtime.Device, arrays: dict[str, np.ndarray]
+) -> tuple[float, Arrays]:
+    executor.set_input(**arrays)
+    time = microseconds(executor, device)
+    return time, workload.defined(*(executor.get_output(i).numpy() for i in range(executor.get_num_outputs())))
+
+
 def rows(workload: Workload, device: tvm.runtime.Device, folder: Path) -> Iterator[str]:
     libraries = [tvm.runtime.load_module(str(graph_path(folder, workload, side))) for side in _SIDES]
-    executors = [graph_executor.GraphModule(library["default"](device)) for library in libraries]
+    stock, ours = (graph_executor.GraphModule(library["default"](device)) for library in libraries)
     for note, make in workload.inputs.items():
         arrays = {f"x{i}": array for i, array in enumerate(make(np.random.default_rng(0)))}
-        times, results = [], []
-        for executor in executors:
-            executor.set_input(**arrays)
-            times.append(microseconds(executor, device))
-            results.append(
-                workload.defined(*(executor.get_output(i).numpy() for i in range(executor.get_num_outputs())))
-            )
-        verdict = "equal" if all(map(are_equal, *results)) else "differ"
-        yield f"| {workload.name}{note} | {times[0]:,.0f} | {times[1]:,.0f} | {times[0] / times[1]:.1f}x | {verdict} |"
+        our_time, our_results = measure(workload, ours, device, arrays)
+        try:
+            time, results = measure(workload, stock, device, arrays)
+        except tvm.TVMError:  # Relay's sort exceeds CUDA's largest grid at some sizes.
+            yield f"| {workload.name}{note} | fails | {our_time:,.0f} | | |"
+            continue
+        verdict = "equal" if all(map(are_equal, results, our_results)) else "differ"
+        yield f"| {workload.name}{note} | {time:,.0f} | {our_time:,.0f} | {time / our_time:.1f}x | {verdict} |"
 
 
 def are_equal(a: np.ndarray, b: np.ndarray) -> bool:

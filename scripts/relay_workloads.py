@@ -45,7 +45,15 @@ def _sorting(name: str, call: Callable[..., relay.Expr], rows: int, length: int)
         normal = rng.standard_normal((rows, length), "float32")
         return [1 / (1 + np.exp(2 - normal))]
 
-    return Workload(f"{name} {rows}x{length}", call, _floats((rows, length)), {"": make})
+    inputs = {"": make, ", all equal": lambda rng: [np.ones((rows, length), "float32")]}
+    return Workload(f"{name} {rows}x{length}", call, _floats((rows, length)), inputs)
+
+
+def _integer_argsort(rows: int, length: int) -> Workload:
+    def make(rng: Generator) -> Arrays:
+        return [(1000 * rng.standard_normal((rows, length), "float32")).astype("int32")]
+
+    return Workload(f"argsort i32 {rows}x{length}", relay.argsort, [((rows, length), "int32")], {"": make})
 
 
 def _topk(k: int, rows: int, length: int) -> Workload:
@@ -134,18 +142,25 @@ WORKLOADS = [
     *(_sorting("argsort f32", partial(relay.argsort, is_ascend=False), *shape) for shape in _SORTED_SHAPES),
     *(_sorting("sort f32", partial(relay.sort, is_ascend=False), *shape) for shape in _SORTED_SHAPES),
     _sorting("sort f32", partial(relay.sort, is_ascend=False), 1, 300),
+    _sorting("argsort f32", partial(relay.argsort, is_ascend=False), 1, 10485760),
+    _integer_argsort(162336, 1024),
+    _integer_argsort(16384, 6977),
     _topk(1000, 8, 200000),
     _topk(300, 8, 672000),
     _topk(100, 32, 24000),
     _topk(1000, 1, 2000000),
+    _topk(1000, 8, 2000000),
     _nms(1000, worst_cases=True),
     _nms(6000),
     _nms(20000, worst_cases=True),
     _nms(100000),
     _nms(10000, 80),
     _valid_counts(8732),
-    _all_class_nms(1, 8400, 80),
-    _all_class_nms(8, 8400, 80),
+    *(_all_class_nms(batch, 8400, 80) for batch in (1, 8, 32)),
+    _all_class_nms(8, 8400, 1203),
+    _all_class_nms(1, 200, 20000),
+    _all_class_nms(8, 200700, 80),
+    _all_class_nms(1, 30000, 1),
     _roi_align(300, 1024, 38, 63, 16),
     _roi_align(1000, 256, 200, 304, 4),
     *(_roi_align(300, channels, 38, 63, 16) for channels in (32, 128)),
@@ -154,5 +169,4 @@ WORKLOADS = [
     _multibox(1, 8732, 21),
     _multibox(1, 1917, 91),
 ]
-"""Some of our sizes are beyond Relay's CUDA kernels. Its sort exceeds CUDA's largest grid at 16,384 x 6,977, and so in
-all-class NMS at batch 32. Its `multibox_transform_loc` accesses illegal memory at batch 8."""
+"""Relay's `multibox_transform_loc` accesses illegal memory at batch 8, which would end the run."""
