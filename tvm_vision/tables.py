@@ -1,4 +1,4 @@
-"""The rows of the tables that detectors plan on the host and kernels read. A field is a number or a TIR expression.
+"""The constants and tables that detectors use on the host and kernels read. A field is a number or a TIR expression.
 
 They are defined outside `ops`, so that a detector whose modules are cached runs without importing TVM.
 """
@@ -10,6 +10,9 @@ TILE = 32
 
 HOG_MARGIN = 1
 """A level's border in HOG's atlas is this much wider than its padding, for the gradients at the edge."""
+
+YOLO_STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)
+"""The strides of the grids of the usual models, of P6 and P2 models, and of tiny ones."""
 
 
 class Level(NamedTuple):

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from tvm_vision.tables import YOLO_STRIDES
+
 from .layout import ASK_FAMILY, ASK_TASK, COCO_KEYPOINTS, Claims, Layout
 from .pair_layouts import are_corners
 
 Shape = Sequence[int]
 
-_STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)
 _ANCHORS = 3
 _MAX_OFFSET = 12
 """Offsets in cells, logarithms of sizes and fractions of the input stay below this. Pixels do not."""
@@ -84,7 +85,7 @@ def _task(shapes: Sequence[Shape], claims: Claims) -> tuple[str, int]:
 
 def _cells(input_wh: Sequence[int]) -> dict[int, tuple[int, ...]]:
     """The usual sets of strides, by the number of cells in their grids."""
-    return {sum(-(-input_wh[0] // s) * -(-input_wh[1] // s) for s in strides): strides for strides in _STRIDES}
+    return {sum(-(-input_wh[0] // s) * -(-input_wh[1] // s) for s in strides): strides for strides in YOLO_STRIDES}
 
 
 def _fitting(shape: Shape, cells: dict[int, tuple[int, ...]], claims: Claims, task: str, extra: int) -> list[Layout]:

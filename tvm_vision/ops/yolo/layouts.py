@@ -7,11 +7,10 @@ from tvm import te, tirx
 
 from tvm_vision.language.definition import Inputs
 from tvm_vision.language.expr import Expr
+from tvm_vision.tables import YOLO_STRIDES
 
 from ..images.placement import Pair
 
-_PYRAMIDS = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)
-"""The strides of the usual models, of P6 and P2 models, and of tiny ones."""
 _MAX_USUAL_CHANNELS = 128
 """Fewer may equal a number of boxes by chance: COCO's 84 channels are also the cells of a 64 x 64 input."""
 _NMS_FREE_ROWS = 300
@@ -47,5 +46,5 @@ def require_selected_rows(inputs: Inputs, output: te.Tensor, input_size: Pair) -
 
 def _counts_boxes(length: Expr, input_size: Pair) -> Expr:
     width, height = input_size
-    cells = [sum(tirx.ceildiv(width, s) * tirx.ceildiv(height, s) for s in strides) for strides in _PYRAMIDS]
+    cells = [sum(tirx.ceildiv(width, s) * tirx.ceildiv(height, s) for s in strides) for strides in YOLO_STRIDES]
     return tirx.any(*(length == count * anchors for count in cells for anchors in (1, 3)))
