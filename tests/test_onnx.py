@@ -2,8 +2,6 @@
 
 import contextlib
 import importlib
-import io
-import warnings
 
 import numpy as np
 import onnx
@@ -15,9 +13,8 @@ from onnx import helper
 from tvm.relax.frontend.onnx import onnx_frontend
 
 import tvm_vision as tv
-from tests.backends import HAS_GPU
-from tests.graphs import CPU, CUDA, RUNNABLE, runner, tensor
-from tests.onnx_models import check, onnxruntime_gives, parse
+from tests.graphs import CPU, RUNNABLE, runner, tensor
+from tests.onnx_models import check, check_and_build_for_cuda, exported, onnxruntime_gives, parse
 from tests.sessions import detections
 from tvm_vision.api.call import call
 from tvm_vision.relax.preparation import NodeError
@@ -116,20 +113,6 @@ def test_topk_as_models_use_it(rng, target):
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
-@pytest.mark.filterwarnings("ignore")
-def test_a_model_that_torchvision_exported(rng, target):
-    class Model(torch.nn.Module):
-        def forward(self, boxes, values):
-            kept = torchvision.ops.nms(boxes, values, 0.5)
-            return kept, boxes[kept]
-
-    cases, file = [(clustered_boxes(rng, n), scores(rng, n)) for n in (100, 333)], io.BytesIO()
-    names = {"input_names": ["boxes", "values"], "dynamic_axes": {"boxes": {0: "n"}, "values": {0: "n"}}}
-    torch.onnx.export(Model(), tuple(map(torch.from_numpy, cases[0])), file, dynamo=False, **names)
-    check(onnx.load_from_string(file.getvalue()), target, *cases)
-
-
-@pytest.mark.parametrize("target", RUNNABLE)
 def test_k_from_a_static_shape(rng, target):
     model = parse("""
         topk (float[2, 30] x) => (float[2, 10] v, int64[2, 10] i) <int64 one = {1}, int64 three = {3}, int64[1] z = {0}>
@@ -166,16 +149,6 @@ def test_shapes_may_be_fixed_on_import():
         tv.relax.from_onnx(model, CPU, {"y": [7, 9]})
     with pytest.raises(ValueError, match="k: expected at most 1, the length of axis 1, got 2"):
         tv.relax.from_onnx(model, CPU, {"x": [7, 1]})
-
-
-def exported(forward, *arrays, dynamic=None):
-    """As PyTorch writes it, with nothing folded. `dynamic` names the first axis of each input."""
-    module, file, names = type("Model", (torch.nn.Module,), {"forward": forward})(), io.BytesIO(), "abc"[: len(arrays)]
-    axes = dynamic and {name: {0: size} for name, size in zip(names, dynamic, strict=True)}
-    with warnings.catch_warnings(action="ignore"):
-        example = tuple(map(torch.from_numpy, arrays))
-        torch.onnx.export(module, example, file, dynamo=False, input_names=list(names), dynamic_axes=axes)
-    return onnx.load_from_string(file.getvalue())
 
 
 def test_nodes_in_any_order(rng):
@@ -230,9 +203,7 @@ def test_nms_between_a_filter_and_padding(rng, target):
         return result
 
     cases = [(clustered_boxes(rng, 90), scores(rng, 90, 3) * most) for most in (1, 0.91, 0.5)]
-    check(model := exported(forward, *cases[0]), target, *cases)
-    if not HAS_GPU:
-        tvm.compile(tv.relax.from_onnx(model, CUDA), CUDA)
+    check_and_build_for_cuda(model := exported(forward, *cases[0]), target, *cases)
     assert [np.count_nonzero(onnxruntime_gives(model, *case)[1, :, 4]) // 8 for case in cases] == [1, 0, 0]
 
 
@@ -299,9 +270,15 @@ def test_a_node_that_cannot_be_imported_is_named(nodes, message, capsys):
     assert not capsys.readouterr().out
 
 
-def test_an_empty_output_compiles_for_cuda():
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_empty_tensors(rng, target):
     model = parse("""
-        empty (float[4, 3] x) => (float[4, 0] y) <int64[1] past = {9}, int64[1] axis = {1}>
-        { y = Slice(x, past, past, axis) }""")
-    assert runner(tv.relax.from_onnx(model, CPU), CPU)(np.ones((4, 3), "float32")).shape == (4, 0)
-    assert tvm.compile(tv.relax.from_onnx(model, CUDA), CUDA)
+        empty (float[4, 3] x, float[N, 3] z) => (float[4, 0] y, float[N, 0] none, float[N, 3] same, float[N, 1] sum)
+        <int64[1] past = {9}, int64[1] axis = {1}> {
+            y = Slice(x, past, past, axis)
+            cut = Slice(z, past, past, axis)
+            none = Relu(cut)
+            same = Concat<axis = 1>(none, z)
+            sum = ReduceSum(none, axis)
+        }""")
+    check_and_build_for_cuda(model, target, (scores(rng, 4, 3), scores(rng, 5, 3)))

@@ -1,20 +1,15 @@
 """`from_onnx` is right or it refuses: old opsets, and where TVM's converters are wrong, against onnxruntime."""
 
-import io
-import warnings
-
 import numpy as np
 import onnx
 import pytest
 import torch
-import tvm
 from onnx import helper
 from torch.nn import functional
 
 import tvm_vision as tv
-from tests.backends import HAS_GPU
-from tests.graphs import CPU, CUDA, RUNNABLE, runner
-from tests.onnx_models import check, onnxruntime_gives, parse
+from tests.graphs import CPU, RUNNABLE, runner
+from tests.onnx_models import check, check_and_build_for_cuda, exported, onnxruntime_gives, parse
 from tvm_vision.selfcheck.samples import scores
 
 RAMP = np.arange(9, dtype="float32").reshape(1, 1, 3, 3)
@@ -52,25 +47,16 @@ def test_constants_fold_by_the_models_opset():
     check(model, CPU, [RAMP[0]], tolerance=1e-6)
 
 
-def detector_layers(x):
+def detector_layers(self, x):
     y = functional.max_pool2d(functional.pad(x, (1, 0, 0, 1)), 2, ceil_mode=True)
     y = functional.interpolate(y, scale_factor=1.5)[:, :, 1:].clamp(0.1, 0.9)
     return y.softmax(1).view(x.size(0), -1), torch.cat(x.split(2, 1)[::-1], 1).mean((2, 3)).unsqueeze(1)
 
 
-@pytest.mark.parametrize("opset", [9, 10, 11, 12, 13, 17, 18])
+@pytest.mark.parametrize("opset", range(9, 19))
 def test_pytorch_exports(rng, opset):
-    module = type("Model", (torch.nn.Module,), {"forward": staticmethod(detector_layers)})()
-    file, axes = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module, (torch.rand(2, 3, 5, 7),), file, dynamo=False, opset_version=opset, **axes)
-    check(onnx.load_from_string(file.getvalue()), CPU, [scores(rng, 3, 3, 5, 7)], tolerance=1e-6)
-
-
-def check_and_build_for_cuda(model, target, *cases, tolerance):
-    check(model, target, *cases, tolerance=tolerance)
-    if not HAS_GPU:
-        tvm.compile(tv.relax.from_onnx(model, CUDA), CUDA)
+    model = exported(detector_layers, scores(rng, 2, 3, 5, 7), dynamic="n", opset=opset)
+    check(model, CPU, [scores(rng, 3, 3, 5, 7)], tolerance=1e-6)
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
@@ -97,18 +83,22 @@ def test_where_tvms_converters_are_wrong(rng, target):
         "ReduceSum(many)",
         "ReduceSum(maybe_empty)",
         "ReduceMax<keepdims = 0>(maybe_empty)",
+        "ReduceMean(maybe_empty)",
+        "MatMul(maybe_empty, tall)",
+        "Gemm<transA = 1>(tall, tall, half)",
+        'Einsum<equation = "i...,i">(tall, maybe_empty)',
         "ReduceMax(masked)",
         ", scale, zero = DynamicQuantizeLinear(maybe_zero)",
         ", rest = Split<num_outputs = 2>(masked)",
     ]
-    inputs = """float[1, 2, 5, 5] x, int64[4] ones, float16[5000] many, float[N] maybe_empty, float[M] masked,
-        float[3] maybe_zero, int64[1, 1] indices, float[1, 4] rois"""
+    inputs = """float[1, 2, 5, 5] x, int64[4] ones, float16[5000] many, float[N] maybe_empty, float[N, 2] tall,
+        float[M] masked, float[3] maybe_zero, int64[1, 1] indices, float[1, 4] rois"""
     constants = "int64[1] first = {0}, int64 three = {3}, float[1, 1] half = {0.5}"
     fixed = scores(rng, 1, 2, 5, 5) - 0.5, np.int64([1, 1, 1, 1]), np.ones(5000, "float16")
     last = np.int64([[-1]]), np.float32([[1, 2, 8, 7]])
     cases = [
-        (scores(rng, 9), scores(rng, 5), scores(rng, 3)),
-        (scores(rng, 0), np.full(4, -np.inf, "f"), np.zeros(3, "f")),
+        (scores(rng, 9), scores(rng, 9, 2), scores(rng, 5), scores(rng, 3)),
+        (scores(rng, 0), scores(rng, 0, 2), np.full(4, -np.inf, "f"), np.zeros(3, "f")),
     ]
     model = model_of(inputs, constants, nodes)
     check_and_build_for_cuda(model, target, *((*fixed, *case, *last) for case in cases), tolerance=1e-6)

@@ -58,6 +58,11 @@ def resolve(builder: relax.BlockBuilder, call: relax.Call, target: Target | None
     return relax.Tuple([relax.TupleGetItem(results, i) for i in range(len(results.ty.fields) - 1)])
 
 
+def has_shape(value: Any) -> bool:
+    """Whether it is a tensor with a number or an expression for each size."""
+    return isinstance(getattr(getattr(value, "ty", None), "shape", None), relax.ShapeExpr)
+
+
 def shape_of(tensor: relax.Expr) -> tuple[Any, ...]:
     return tuple(int(size) if isinstance(size, tirx.IntImm) else size for size in tensor.ty.shape.values)
 

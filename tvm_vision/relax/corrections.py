@@ -11,8 +11,8 @@ from tvm import relax
 from tvm_vision.api.graph import GraphArray
 
 from .attributes import Attributes
-from .calls import constant_value, shape_of
-from .dynamic import agree
+from .calls import constant_value, has_shape, shape_of
+from .dynamic import agree, never_empty
 from .place import RelaxPlace
 
 ACCUMULATING = {
@@ -35,7 +35,7 @@ def correct(place: RelaxPlace, name: str, inputs: Inputs, attrs: Attributes) -> 
 def check_types(node: onnx.NodeProto, schema: onnx.defs.OpSchema, inputs: Inputs, outputs: Sequence[Any]) -> None:
     """Refuses results of another type or shape than ONNX's own shape inference gives."""
     given = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
-    if not all(map(_is_tensor, [*given.values(), *outputs])):
+    if not all(map(has_shape, [*given.values(), *outputs])):
         return
     types = {name: _onnx_type(value) for name, value in given.items()}
     data = {name: onnx.numpy_helper.from_array(v.value.numpy()) for name, v in given.items() if _is_small_constant(v)}
@@ -54,10 +54,6 @@ def _conflict(found: Any, expected: Any) -> bool:
     pairs = zip(found.shape.dim, expected.shape.dim, strict=False)
     known = [(a.dim_value, b.dim_value) for a, b in pairs if a.HasField("dim_value") and b.HasField("dim_value")]
     return len(found.shape.dim) != len(expected.shape.dim) or any(a != b for a, b in known)
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(getattr(getattr(value, "ty", None), "shape", None), relax.ShapeExpr)
 
 
 def _is_small_constant(value: relax.Expr) -> bool:
@@ -86,6 +82,33 @@ def _explicit_pads(place: RelaxPlace, inputs: Inputs, attrs: Attributes) -> None
     smaller = [total // 2 for total in totals]
     larger = [total - total // 2 for total in totals]
     attrs.update(auto_pad=b"NOTSET", pads=smaller + larger if mode == b"SAME_UPPER" else larger + smaller)
+
+
+def _never_empty_sum(place: RelaxPlace, inputs: Inputs, axes: Sequence[tuple[int, int]]) -> None:
+    """TVM leaves an empty sum unwritten, so one that may be empty gets a term of 0. `axes` are (input, axis)."""
+    if not any(isinstance(size := shape_of(inputs[i])[axis], int) and size for i, axis in axes):
+        for i, axis in axes:
+            inputs[i] = never_empty(place, place.array(inputs[i]), [axis], 0)
+
+
+def _mat_mul(place: RelaxPlace, inputs: Inputs, attrs: Attributes) -> None:
+    _never_empty_sum(place, inputs, [(0, -1), (1, -min(len(shape_of(inputs[1])), 2))])
+
+
+def _gemm(place: RelaxPlace, inputs: Inputs, attrs: Attributes) -> None:
+    _never_empty_sum(place, inputs, [(0, 0 if attrs.get("transA") else 1), (1, 1 if attrs.get("transB") else 0)])
+
+
+def _einsum(place: RelaxPlace, inputs: Inputs, attrs: Attributes) -> None:
+    terms, arrow, kept = attrs["equation"].decode().replace(" ", "").partition("->")
+    axes_by_label: dict[str, list[tuple[int, int]]] = {}
+    for i, term in enumerate(terms.split(",")):
+        first, _, last = term.partition("...")
+        for axis, label in (*enumerate(first), *enumerate(last, -len(last))):
+            axes_by_label.setdefault(label, []).append((i, axis))
+    for label, axes in axes_by_label.items():
+        if label not in kept if arrow else len(axes) > 1:
+            _never_empty_sum(place, inputs, axes)
 
 
 def _inference_only(place: RelaxPlace, inputs: Inputs, attrs: Attributes) -> None:
@@ -188,8 +211,11 @@ _CORRECTIONS: dict[str, Callable[[RelaxPlace, Inputs, Attributes], None]] = {
     "BatchNormalization": _inference_only,
     "BitShift": _bit_shift,
     "Dropout": _dropout,
+    "Einsum": _einsum,
+    "Gemm": _gemm,
     "LayerNormalization": _layer_normalization,
     "LpPool": _lp_pool,
+    "MatMul": _mat_mul,
     "Mod": _mod,
     "Pad": _pad,
     "RMSNormalization": _rms_normalization,

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax, te, tirx
+from tvm import relax, s_tir, te, tirx
 
 from tvm_vision.api.graph import GraphArray
 from tvm_vision.language.expr import cast, select
 
 from .attributes import Attributes
-from .calls import constant_value
+from .calls import OPAQUE, constant_value
 from .folding import known, simplified
 from .place import RelaxPlace
 
@@ -56,8 +56,21 @@ def read(place: RelaxPlace, sizes: relax.Expr) -> np.ndarray:
 
 def reshaped(tensor: relax.Expr, shape: Sequence[Any]) -> relax.Expr:
     """Relax's `reshape` would take a 0 for the input's own size."""
-    is_empty = any(isinstance(size, int) and size == 0 for size in shape)
-    return (relax.op.memory.view if is_empty else relax.op.reshape)(tensor, int64s(shape))
+    return (relax.op.memory.view if is_empty(shape) else relax.op.reshape)(tensor, int64s(shape))
+
+
+def is_empty(shape: Sequence[Any]) -> bool:
+    """Whatever its symbols stand for."""
+    return any(isinstance(size, int) and size == 0 for size in shape)
+
+
+def empty(place: RelaxPlace, shape: Sequence[Any], dtype: str) -> relax.Expr:
+    """A tensor with no elements, from a function that does nothing: TVM cannot schedule its kernel for CUDA."""
+    sizes = [size if isinstance(size, int) else tirx.Var("size", "int64") for size in shape]
+    body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", tirx.Evaluate(0)))
+    nothing = tirx.PrimFunc([tirx.decl_buffer(int64s(sizes), dtype, "empty")], body)
+    function = place.builder.add_func(nothing.with_attrs({"tirx.is_scheduled": True, "op_pattern": OPAQUE}), "empty")
+    return place.builder.emit(relax.call_tir(function, [], relax.TensorType(int64s(shape), dtype)))
 
 
 def agree(place: RelaxPlace, arrays: Sequence[GraphArray], but: int | None = None) -> list[GraphArray]:
@@ -76,7 +89,7 @@ def agree(place: RelaxPlace, arrays: Sequence[GraphArray], but: int | None = Non
 
 
 def _checked(place: RelaxPlace, x: GraphArray, shape: Sizes) -> GraphArray:
-    if all(_is(a - b, 0) for a, b in zip(x.shape, shape, strict=True)):
+    if all(are_equal(a, b) for a, b in zip(x.shape, shape, strict=True)):
         return x
     # A cast tells TVM to replace the new symbols by the old sizes, and it recurses forever if those contain them.
     unsized = relax.TensorType(ndim=len(shape), dtype=x.dtype)
@@ -98,7 +111,7 @@ def _reshape(place: RelaxPlace, attrs: Attributes, x: GraphArray, shape: Sizes) 
         # Sizes on both sides cancel, since they may be 0.
         left = list(x.shape)
         for size in list(given):
-            if (same := next((i for i, own in enumerate(left) if _is(own - size, 0)), None)) is not None:
+            if (same := next((i for i, own in enumerate(left) if are_equal(own, size)), None)) is not None:
                 del left[same], given[next(i for i, other in enumerate(given) if other is size)]
         rest = simplified(math.prod(left) // tirx.max(cast(math.prod(given), "int64"), 1))
         shape = [rest if _is(size, -1) else size for size in shape]
@@ -241,6 +254,11 @@ def _position(index: Any, size: Any, least: Any, most: Any) -> Any:
 def _length(start: Any, end: Any, step: int) -> Any:
     distance = cast(end - start if step > 0 else start - end, "int64")
     return simplified(tirx.max((distance + (abs(step) - 1)) // abs(step), 0))
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    """Whatever their symbols stand for."""
+    return _is(a - b, 0)
 
 
 def _is(size: Any, number: int) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 import tvm
-from tvm import relax, s_tir, tirx
+from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 from tvm.target import Target
 
@@ -22,7 +22,7 @@ from tvm_vision.onnx import domain
 
 from . import corrections, dynamic, indexing, reductions, vision_nodes
 from .attributes import Attributes
-from .calls import OPAQUE, shape_of
+from .calls import has_shape, shape_of
 from .folding import fold, is_symbolic, known
 from .place import RelaxPlace
 from .preparation import NodeError, input_shapes, opset_of, prepared
@@ -74,18 +74,8 @@ class _Importer(ONNXGraphImporter):
         """An operator that TVM lacks may yet be folded."""
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
-        outputs = (self._without_kernels_if_empty(self._expression(value)) for value in self._outputs_of(graph))
+        outputs = map(self._expression, self._outputs_of(graph))
         self._nodes |= dict(zip([output.name for output in graph.output], outputs, strict=True))
-
-    def _without_kernels_if_empty(self, value: Any) -> Any:
-        """TVM cannot schedule an empty tensor for CUDA. Given by a function that does nothing, it needs no kernel."""
-        is_shaped = isinstance(getattr(getattr(value, "ty", None), "shape", None), relax.ShapeExpr)
-        if not is_shaped or _has_symbolic_shape(value) or 0 not in shape_of(value):
-            return value
-        result = tirx.decl_buffer(list(value.ty.shape.values), str(value.ty.dtype), "empty")
-        body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", tirx.Evaluate(0)))
-        nothing = tirx.PrimFunc([result], body).with_attrs({"tirx.is_scheduled": True, "op_pattern": OPAQUE})
-        return self.bb.emit(relax.call_tir(self.bb.add_func(nothing, "empty"), [], value.ty))
 
     def _outputs_of(self, graph: onnx.GraphProto) -> list[Any]:
         for node in graph.node:
@@ -166,10 +156,13 @@ class _Importer(ONNXGraphImporter):
         if not isinstance(value.ty, relax.TensorType) or value.ty.ndim < 0:
             return value
         operator: Any = getattr(value, "op", None)
-        is_unsized = isinstance(operator, tvm.ir.Op) and not isinstance(value.ty.shape, relax.ShapeExpr)
+        is_unsized = isinstance(operator, tvm.ir.Op) and not has_shape(value)
         if is_unsized and operator.has_attr("FLegalize") and operator.name not in _SIZED_AT_RUN_TIME:
             raise ValueError("the shape of its result is known only at run time")
-        return self._place.array(value).value
+        array = self._place.array(value)
+        if dynamic.is_empty(array.shape) and not _is_known(value):
+            return dynamic.empty(self._place, array.shape, array.dtype)
+        return array.value
 
     def _expression(self, value: Any) -> Any:
         return dynamic.tensor_of(self._place, value) if is_symbolic(value) else value
@@ -203,9 +196,7 @@ class _Importer(ONNXGraphImporter):
             arrays = list(map(self._place.array, inputs))
             rank = len(arrays[0].shape)
             axis = attrs["axis"] % rank - rank
-            # TVM cannot schedule an empty tensor for CUDA. Left out here, the nodes that make it are dead code.
-            filled = [a for a in arrays if not isinstance(a.shape[axis], int) or a.shape[axis]] or arrays
-            return [array.value for array in dynamic.agree(self._place, filled, axis)]
+            return [array.value for array in dynamic.agree(self._place, arrays, axis)]
         if name in _BROADCASTING and any(map(_has_symbolic_shape, inputs)):
             return [array.value for array in dynamic.agree(self._place, list(map(self._place.array, inputs)))]
         return inputs
@@ -224,5 +215,4 @@ def _is_float16(value: Any) -> bool:
 
 
 def _has_symbolic_shape(tensor: relax.Expr) -> bool:
-    is_shaped = isinstance(getattr(tensor.ty, "shape", None), relax.ShapeExpr)
-    return is_shaped and not all(isinstance(size, int) for size in shape_of(tensor))
+    return has_shape(tensor) and not all(isinstance(size, int) for size in shape_of(tensor))

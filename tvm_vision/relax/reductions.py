@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm.relax import op
 
 from tvm_vision.api.graph import GraphArray
+from tvm_vision.language.expr import cast
 
 from .attributes import Attributes
 from .dynamic import constants, never_empty
@@ -37,12 +38,18 @@ def _log_sum_exp(reduce: Reduce, x: relax.Expr) -> relax.Expr:
     return op.log(reduce(op.sum, op.exp(x - shift), 0)) + shift
 
 
+def _mean(total: te.Tensor, count: Any) -> te.Tensor:
+    """As in onnxruntime, that of nothing is 0."""
+    return te.compute(total.shape, lambda *at: tirx.div(total(*at), cast(tirx.max(count, 1), str(total.dtype))), "mean")
+
+
 _FORMULAS: dict[str, Callable[[Reduce, relax.Expr], relax.Expr]] = {
     "ReduceL1": lambda reduce, x: reduce(op.sum, op.abs(x), 0),
     "ReduceL2": lambda reduce, x: op.sqrt(reduce(op.sum, x * x, 0)),
     "ReduceLogSum": lambda reduce, x: op.log(reduce(op.sum, x, 0)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": functools.partial(_extreme, largest=True),
+    "ReduceMean": lambda reduce, x: reduce(op.sum, x, 0),  # `_convert` divides it.
     "ReduceMin": functools.partial(_extreme, largest=False),
     "ReduceProd": lambda reduce, x: reduce(op.prod, x, 1),
     "ReduceSum": lambda reduce, x: reduce(op.sum, x, 0),
@@ -59,6 +66,9 @@ def _convert(name: str, place: RelaxPlace, attrs: Attributes, x: GraphArray, giv
         return place.array(reduction(terms, axes, keepdims=True)).value if axes else terms
 
     result = _FORMULAS[name](reduce, x.value)
+    if name == "ReduceMean":
+        count = cast(math.prod(x.shape[axis] for axis in axes), "int64")
+        result = place.builder.emit_te(_mean, place.array(result).value, count)
     return result if attrs.get("keepdims", 1) or not axes else op.squeeze(result, axes)
 
 

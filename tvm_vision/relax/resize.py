@@ -14,6 +14,7 @@ from tvm_vision.language.expr import Expr, cast, clamp, select
 
 from .attributes import Attributes
 from .calls import OPAQUE
+from .dynamic import are_equal
 from .folding import simplified
 from .place import RelaxPlace
 
@@ -48,13 +49,9 @@ def resize(
     result = x.value
     for axis, given in zip(axes, sizes or scales, strict=True):
         size, scale = (given, None) if sizes else (_scaled(x.shape[axis], given), given)
-        if scale != 1 and not (sizes and _are_equal(size, x.shape[axis])):
+        if scale != 1 and not (sizes and are_equal(size, x.shape[axis])):
             result = _resize_axis(place, method, result, axis, size, scale)
     return result
-
-
-def _are_equal(a: Expr, b: Expr) -> bool:
-    return isinstance(difference := simplified(a - b), int) and difference == 0
 
 
 def _scaled(size: Expr, scale: float) -> Expr:
