@@ -85,6 +85,17 @@ def test_a_rectangle_out_of_range_is_refused(rectangle):
         tv.haar_features(np.zeros((1, 4, 5), "int32"), features)
 
 
+def test_a_value_past_int32_is_refused():
+    integral = np.zeros((1, 201, 201), "int64")
+    integral[0, 1:, 1:] = np.full((200, 200), 65535).cumsum(0).cumsum(1)
+    features = np.zeros((1, 2, 2, 4), "int32")
+    features[0, 0, 0] = 0, 0, 200, 200
+    with pytest.raises(ValueError, match="integral: expected features whose values fit int32, got 2621400000"):
+        tv.haar_features(integral, features)
+    features[0, 1, 0] = 0, 0, 200, 199
+    assert tv.haar_features(integral, features).tolist() == [[200 * 65535]]
+
+
 def test_bad_feature_input():
     with pytest.raises(TypeError, match=r"features: expected one of .* got float64"):
         tv.haar_features(np.zeros((1, 4, 5), "int32"), np.zeros((1, 2, 2, 4)))

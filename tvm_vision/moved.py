@@ -1,6 +1,7 @@
 """A pickle names the module of each class and function in it. This forwards the names of earlier releases."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -43,16 +44,6 @@ _HOMES: dict[str, dict[str, tuple[str, ...]]] = {
     "reference.yolo_tasks": {"reference": ("yolov10_detect", "yolov8_obb", "yolov8_pose", "yolov8_segment")},
 }
 """For each module that a pickle may name: the modules that its names went to."""
-_STILL_THERE = (
-    "api.cascade",
-    "api.hog",
-    "api.training",
-    "api.yolo",
-    "reference.cascade",
-    "reference.hog",
-    "reference.yolo",
-)
-"""These are packages now. Each takes its `__getattr__` from `forwarder`."""
 
 
 def forwarder(module: str) -> Callable[[str], Any]:
@@ -68,6 +59,11 @@ def forwarder(module: str) -> Callable[[str], Any]:
     return find
 
 
-for _gone in (f"{__package__}.{name}" for name in _HOMES if name not in _STILL_THERE):
+def _is_package(module: str) -> bool:
+    """An old name that is a package now takes its `__getattr__` from `forwarder` itself."""
+    return os.path.exists(os.path.join(os.path.dirname(__file__), *module.split("."), "__init__.py"))
+
+
+for _gone in (f"{__package__}.{name}" for name in _HOMES if not _is_package(name)):
     sys.modules[_gone] = ModuleType(_gone)
     vars(sys.modules[_gone])["__getattr__"] = forwarder(_gone)

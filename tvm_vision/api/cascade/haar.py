@@ -66,7 +66,7 @@ def haar_features(integral: Array, features: Constant) -> Array:
             `features` is on a GPU, where it is clipped at the edge.
 
     Returns:
-        int32 [F, N]
+        int32 [F, N]. A value that does not fit, as 64-bit sums allow, is an error on the CPU and wraps on a GPU.
     """
     place = place_of(integral, "integral")
     integral, dtype = checks.tensor(place, "integral", integral, checks.INTEGERS, "N", "H + 1", "W + 1")
@@ -80,6 +80,9 @@ def haar_features(integral: Array, features: Constant) -> Array:
         features, feature_dtype = checks.tensor(place, "features", features, checks.INTEGERS, "F", 2, 2, 4)
         if place.is_host:
             _check_rectangles(place.to_numpy(features), columns - 1, rows - 1)
+    if place.is_host and dtype in ("int64", "uint64"):
+        on_host = features if isinstance(features, np.ndarray) else place.to_numpy(features)
+        _check_values(place.to_numpy(integral), on_host)
     return call(place, "haar_features", integral, features, dtype=dtype, feature_dtype=feature_dtype)[0]
 
 
@@ -96,6 +99,18 @@ def _check_rectangles(features: np.ndarray, width: Any, height: Any) -> None:
                 f"features: expected rectangles within {width} x {height} pixels, "
                 f"got (x, y, w, h) = {tuple(features[index].tolist())} in feature {index[0]}"
             )
+
+
+def _check_values(integral: np.ndarray, features: np.ndarray) -> None:
+    """Only the features that are large enough to overflow are computed."""
+    tables = integral.astype("int64", copy=False)
+    largest_pixel = np.abs(np.diff(np.diff(tables, axis=1), axis=2)).max(initial=0)
+    areas = features[..., 2:].prod(-1, "float64").sum((1, 2))
+    x, y, w, h = np.moveaxis(features[areas * largest_pixel > _MAX_VALUE["int32"]].astype("int64"), -1, 0)
+    for table in tables if len(x) else ():
+        sums = (table[y + h, x + w] - table[y + h, x] - table[y, x + w] + table[y, x]).sum(2)
+        values = sums[:, 0] - sums[:, 1]
+        _require("integral", values, values == values.astype("int32"), "features whose values fit int32")
 
 
 @operator
