@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-_INVALID_TABLES = -(2**31)
+INVALID_TABLES = -(2**31)
 """The count of a frame whose plan or cascade has failed its check on the device."""
 
 
@@ -162,7 +162,7 @@ class HogBoxes(NamedTuple):
 def _trimmed(result: Any) -> list[Any]:
     fields = {name: _sliceable(array) for name, array in result._asdict().items()}
     counts = fields.pop("count").tolist()
-    if _INVALID_TABLES in counts:
+    if INVALID_TABLES in counts:
         raise ValueError("the plan or the cascade's tables are not valid for these frames")
     if (hits := -min(counts, default=0)) > 0:
         raise ValueError(f"frame {counts.index(-hits)} has {hits} hits, which is more than max_hits")

@@ -5,8 +5,8 @@ import hashlib
 from pathlib import Path
 
 _SOURCES = (
-    *("options.py", "tables.py", "runtime/signature.py", "language/*.py", "ops/**/*.py", "schedules/**/*.py"),
-    *("compiler/**/*.py", "compiler/host/*.h"),
+    *("options.py", "results.py", "tables.py", "runtime/signature.py", "language/*.py", "ops/**/*.py"),
+    *("schedules/**/*.py", "compiler/**/*.py", "compiler/host/*.h"),
 )
 
 

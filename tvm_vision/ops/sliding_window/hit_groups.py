@@ -18,6 +18,7 @@ from tvm_vision.language.definition import Request, Results, Schedule
 from tvm_vision.language.expr import Expr, cast, dtype_of, select
 from tvm_vision.language.search import partition_point
 from tvm_vision.language.thread_group import ThreadGroup
+from tvm_vision.results import INVALID_TABLES
 from tvm_vision.tables import Grid
 
 from .grids import Grids
@@ -28,7 +29,6 @@ _ROWS_AT_ONCE = 4
 _BUCKETS_AT_ONCE = 8
 _HITS_PER_BUCKET = 8
 _NONE = -1
-_INVALID_TABLES = -(2**31)
 
 
 @attrs.frozen(eq=False)
@@ -333,7 +333,7 @@ class GroupList:
             write(kept + row, Rectangle(0, 0, 0, 0), 0)
         with ir.when(threads.rank == 0):
             reported = select(hits.found(b) > request.max_hits, -hits.found(b), kept)
-            count[b] = select(request.is_valid, reported, _INVALID_TABLES)
+            count[b] = select(request.is_valid, reported, INVALID_TABLES)
 
 
 class _Buckets:
