@@ -56,12 +56,13 @@ def load_or_build(variant: Variant, target: Target, before_building: Callable[[]
     return load(entry)[variant.operator]
 
 
-def remove_abandoned_builds() -> None:
-    """Deletes what builds that were killed have left."""
+def remove_abandoned_builds(held: Path | None = None) -> None:
+    """Deletes what builds that were killed have left. `held` is an entry whose lock the caller has."""
     with contextlib.suppress(OSError):
         for partial in cache_folder().glob("[!.]*.partial"):  # Hidden ones are files that `writing` is at work on.
             entry = partial.with_name(partial.name.partition(".")[0])
-            with contextlib.suppress(BlockingIOError), _locked(entry, fcntl.LOCK_NB):
+            lock = contextlib.nullcontext() if entry == held else _locked(entry, fcntl.LOCK_NB)
+            with contextlib.suppress(BlockingIOError), lock:
                 shutil.rmtree(partial, ignore_errors=True)
 
 
@@ -76,9 +77,8 @@ def _locked(entry: Path, flags: int = 0) -> Iterator[None]:
 def _build_entry(variant: Variant, target: Target, entry: Path) -> None:
     from .build import build
 
-    remove_abandoned_builds()
-    for stale in (entry, *entry.parent.glob(f"{entry.name}.*.partial")):
-        shutil.rmtree(stale, ignore_errors=True)
+    remove_abandoned_builds(entry)
+    shutil.rmtree(entry, ignore_errors=True)
     # The compiler of a killed build may still be writing to that build's folder.
     partial = entry.with_suffix(f".{os.getpid()}.partial")
     try:
