@@ -143,9 +143,9 @@ class _Lists:
         def key_at(b: Expr, index: Expr) -> Expr:
             return score_key(ir.let(request.scores[b, index]))
 
-        rows = Segments(
-            self.batch, request.scores.shape[1], key_at, bits_of(dtype_of(request.scores)), emit, request.top_k
-        )
+        n = request.scores.shape[1]
+        length = select(n > self.config.single_block_length, n, 0)  # So that short lists allocate no scratch memory.
+        rows = Segments(self.batch, length, key_at, bits_of(dtype_of(request.scores)), emit, request.top_k)
         sort_rows(program, rows, schedule, single_row=isinstance(self.batch, tirx.IntImm) and self.batch.value == 1)
 
     def compare(self, start: Expr, size: Expr) -> None:
