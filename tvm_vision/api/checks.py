@@ -49,6 +49,19 @@ def tensor(place: Place, name: str, array: Array, dtypes: Collection[str], *shap
     return array, dtype
 
 
+def tensors(place: Place, name: str, arrays: Sequence[Array], dtypes: Collection[str]) -> tuple[Sequence[Array], str]:
+    """At least one array, all of the same one of `dtypes`, and that type."""
+    first = arrays[0]
+    for array in arrays:
+        if type(array) is not place.torch_tensor or array.dtype is not first.dtype or array.is_neg():
+            break
+    else:
+        if (dtype := dtype_of(first.dtype)) in dtypes:
+            return arrays, dtype
+    first, dtype = tensor(place, f"{name}[0]", first, dtypes)
+    return [first, *(tensor(place, f"{name}[{i}]", arrays[i], (dtype,))[0] for i in range(1, len(arrays)))], dtype
+
+
 def needs_gradient(array: Array) -> bool:
     """Whether autograd is on and tracks an array, or any array of a list."""
     for item in array if isinstance(array, (list, tuple)) else (array,):

@@ -8,7 +8,7 @@ from .registry import Function
 
 # Every call asks these three questions. PyTorch is usually imported by now, and is then asked directly.
 if _torch := sys.modules.get("torch"):
-    is_compiling, is_jit_tracing = _torch.compiler.is_dynamo_compiling, _torch.jit.is_tracing
+    is_compiling, is_jit_tracing = _torch.compiler.is_dynamo_compiling, _torch._C._is_tracing
     has_mode = _torch.overrides.has_torch_function_unary
 else:
 

@@ -12,7 +12,8 @@ def placement(
     place: Place, input_wh: Any, image_wh: Any, letterbox: str, clip: bool
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments and the structural options that say how boxes get back to their images."""
-    scalars = *checks.size_pair("input_wh", input_wh), checks.flag("clip", clip)
+    width, height = checks.size_pair("input_wh", input_wh)
+    scalars = width, height, clip is True or checks.flag("clip", clip)
     letterbox = checks.choice("letterbox", letterbox)
     if image_wh is None:
         return scalars, {}

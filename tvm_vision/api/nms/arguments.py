@@ -15,6 +15,9 @@ NO_THRESHOLD = math.nan
 
 def selection(iou: Any, score: Any, max_per_class: Any, max_output: Any) -> tuple[float, float, int, int]:
     """The run-time arguments of every operator that returns `Detections`."""
+    is_plain = type(iou) is type(score) is float and type(max_output) is int and max_per_class is None
+    if is_plain and iou >= 0 and score == score and 0 <= max_output <= MAX_ELEMENTS:
+        return iou, score, MAX_ELEMENTS, max_output
     return (
         checks.real("iou_threshold", iou, 0.0),
         NO_THRESHOLD if score is None else checks.real("score_threshold", score),

@@ -1,7 +1,6 @@
 """YOLO: the region layer, and detections from a network's raw output."""
 
-import itertools
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -123,11 +122,11 @@ def yolo_detect(
         scales = [checks.real("scale_xy", scale_xy)] * len(heads)
     place = place_of(heads[0], "heads[0]")
     anchors = _for_each_head("anchors", anchors, heads)
-    arguments: list[Any] = []
-    first, dtype = checks.tensor(place, "heads[0]", heads[0], checks.FLOATS)
+    heads, dtype = checks.tensors(place, "heads", heads, checks.FLOATS)
     tables, counts, anchor_dtype = _anchor_scalars(place, anchors) or _anchor_arrays(place, anchors, dtype)
+    arguments: list[Any] = []
     for i, head in enumerate(heads):
-        arguments.append(checks.tensor(place, f"heads[{i}]", head, (dtype,))[0] if i else first)
+        arguments.append(head)
         arguments += tables[i]
         arguments.append(scales[i])
     sizes, placement_options = placement(place, input_wh, image_wh, letterbox, clip)
@@ -141,9 +140,9 @@ def yolo_detect(
         "decode": decode,
         "score_mode": score_mode,
         "class_agnostic": checks.flag("class_agnostic", class_agnostic),
+        "multi_label": checks.flag("multi_label", multi_label),
         **placement_options,
     }
-    options["multi_label"] = checks.flag("multi_label", multi_label)
     if classes is not None or num_classes is not None:
         _add_class_filter(place, arguments, options, classes, num_classes)
     return Detections(*runner(place, "yolo_detect", options).run(arguments))
@@ -225,7 +224,8 @@ def yolov8_detect(
     output, dtype = checks.tensor(place, "output", output, checks.FLOATS)
     sizes, options = placement(place, input_wh, image_wh, letterbox, clip)
     arguments = [output, *sizes, *selection(iou_threshold, score_threshold, None, max_output)]
-    options |= {"dtype": dtype, "class_agnostic": checks.flag("class_agnostic", class_agnostic)}
+    options["dtype"] = dtype
+    options["class_agnostic"] = checks.flag("class_agnostic", class_agnostic)
     options["multi_label"] = checks.flag("multi_label", multi_label)
     if classes is not None or num_classes is not None:
         _add_class_filter(place, arguments, options, classes, num_classes)
@@ -244,13 +244,19 @@ def _anchor_scalars(place: Place, anchors: Any) -> _Anchors | None:
     if not (place.prefers_scalars and is_on_host):
         return None
     try:
-        table = np.asarray(anchors, float)
-        heads, count, sides = table.shape
+        table = np.asarray(anchors)
     except (ValueError, TypeError, OverflowError):
         return None
-    rows = table.reshape(heads, count * sides).tolist()
-    is_ordinary = sides == 2 and 0 < table.size <= _MAX_ANCHOR_SCALARS and math.hypot(*itertools.chain(*rows)) < 1e38
-    return (rows, (count,) * heads, None) if is_ordinary else None
+    return _anchor_rows(table.tobytes(), table.dtype, table.shape) if table.size <= _MAX_ANCHOR_SCALARS else None
+
+
+@functools.lru_cache(maxsize=64)
+def _anchor_rows(data: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> _Anchors | None:
+    """A model's anchors are the same in every call, and looking them up by value is quicker than checking them."""
+    if not (data and dtype.kind in "biuf" and shape[2:] == (2,)):
+        return None
+    rows = np.frombuffer(data, dtype).astype(float).reshape(shape[0], -1)
+    return (rows.tolist(), (shape[1],) * shape[0], None) if np.abs(rows).max() < 1e38 else None
 
 
 def _anchor_arrays(place: Place, anchors: Sequence[Any], dtype: str) -> _Anchors:
