@@ -34,6 +34,15 @@ int main(void) {
   return 0;
 }
 """
+SEVERAL_LAUNCHES = """
+#include "tvm_vision.h"
+uint8_t image[300 * 300];
+int32_t table[301 * 301], scratch[1 << 20];
+int main(void) {
+  tvm_vision_integral_image_sizes sizes = {1, 300, 300};
+  return tvm_vision_integral_image_run(0, sizes, image, table, scratch, sizeof scratch, NULL).code;
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +154,18 @@ def test_ptx_needs_a_driver_as_new_as_its_nvrtc(plug_in, stand_in, monkeypatch, 
         plug_in(gpu)
         assert tv.load(tmp_path)["grey"].choose(0).entry.target == "cuda:compute_90"
         assert program(STAND_IN_GPU=gpu, DEVICE="0") == [f"{tmp_path}/grey.so on stream 7"]
+
+
+def test_a_launch_is_dependent_only_after_one_of_the_same_call_and_if_its_kernel_waits(stand_in, tmp_path):
+    targets = "--target=cuda:compute_80", "--target=cuda:sm_90"
+    assert main(["compile", "integral_image", *targets, "-o", str(tmp_path)]) == 0
+    program = c.program(SEVERAL_LAUNCHES, tmp_path / "program", tmp_path)
+    for gpu, target, waits in [("90 227 13.9", "sm_90", True), ("100 227 13.9", "compute_80", False)]:
+        first, *later = program(LD_LIBRARY_PATH=str(stand_in.parent), STAND_IN_GPU=gpu)
+        assert first == f"{tmp_path}/cuda-{target}/integral_image.so on stream 0"
+        assert set(later) == {first + ", dependent" * waits}
+        source = (tmp_path / f"cuda-{target}/integral_image.cu").read_text()
+        assert source.count("griddepcontrol.wait") == source.count("\nKERNEL(") * waits
 
 
 def test_the_version_of_ptx_is_that_of_nvrtc(fleet):

@@ -30,9 +30,12 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 
 int cuLibraryLoadData(const void** library, const void* image, ...) { return *library = image, 0; }
 
-int cuLaunchKernel(void* kernel, int gx, int gy, int gz, int bx, int by, int bz, int shared, void* stream, ...) {
+struct LaunchConfig { unsigned grid[3], block[3], shared_bytes; long stream; int* attributes; unsigned count; };
+
+int cuLaunchKernelEx(const struct LaunchConfig* config, void* kernel, ...) {
   Dl_info library;
   dladdr(kernel, &library);
-  printf("%s on stream %ld\n", library.dli_fname, (long)stream);
+  int is_dependent = config->count && config->attributes[0] == 6 && config->attributes[2];
+  printf("%s on stream %ld%s\n", library.dli_fname, config->stream, is_dependent ? ", dependent" : "");
   return 0;
 }

@@ -24,8 +24,9 @@ int cuKernelSetAttribute(int, int bytes, const Image* kernel, int) {
   return status(bytes > kernel->most_shared_bytes ? "more shared memory than this architecture has" : nullptr);
 }
 
-int cuLaunchKernel(const Image* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
-                   unsigned shared_bytes, void*, void** arguments, void**) {
-  return status(emulator::launch(blocks, threads, shared_bytes, kernel->run, arguments));
+struct LaunchConfig { dim3 grid, block; unsigned shared_bytes; };
+int cuLaunchKernelEx(const LaunchConfig* config, const Image* kernel, void** arguments, void**) {
+  if (config->grid.y > 1 || config->grid.z > 1) return status("a grid has one dimension");
+  return status(emulator::launch(config->grid.x, config->block.x, config->shared_bytes, kernel->run, arguments));
 }
 }

@@ -11,6 +11,11 @@ from .codegen import generate
 
 _KERNEL = re.compile(r'^extern "C" __global__ [^\n]*? (\w+)\(([^()\n]*)\) \{\n.*?^\}\n', re.DOTALL | re.MULTILINE)
 _recent: deque[tuple[Any, bool, "CudaSource"]] = deque(maxlen=4)
+_WAIT = """\
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (gridDim.z > 1) return;
+"""
+"""No grid is that deep. The branch is there because the compiler may move a read-only load above the wait alone."""
 
 
 @attrs.frozen
@@ -18,6 +23,11 @@ class Kernel:
     name: str
     parameters: str
     text: str
+
+    def waiting(self) -> "Kernel":
+        """For programmatic dependent launch: it first waits until the previous kernel's writes are visible."""
+        head, _, body = self.text.partition("\n")
+        return attrs.evolve(self, text=f"{head}\n{_WAIT}{body}")
 
 
 @attrs.frozen
@@ -42,6 +52,10 @@ class CudaSource:
         source = cls(device[: device.index('extern "C" __global__')], kernels, host[host.index("#ifdef __cplusplus") :])
         _recent.append((function, has_bfloat16, source))
         return source
+
+    def with_dependent_launch(self) -> "CudaSource":
+        """For sm_90 and later, and for `launch.h` alone. TVM's own launcher takes the kernels as they were."""
+        return attrs.evolve(self, kernels=[kernel.waiting() for kernel in self.kernels])
 
     @property
     def device_code(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 
 from tvm_vision.runtime.elf import THIS_HOST
+from tvm_vision.runtime.fit import capabilities
 from tvm_vision.runtime.signature import Signature
 
 from . import host
@@ -17,11 +18,16 @@ from .cuda_source import CudaSource
 from .nvrtc import Nvrtc
 from .tools import find_compiler, in_parallel, run_tool
 
+_DEPENDENT_LAUNCH_CAPABILITY = 90
+
 
 def link_cuda(function: Any, signature: Signature, library: Path, nvrtc: Nvrtc, arch: str, machine: str) -> Path:
     """Each kernel and the host code compile in parallel. The library needs only a driver."""
     compiler = [*find_compiler(machine), *host.FLAGS]
     source = CudaSource.generate(function, arch)
+    if capabilities(f"cuda:{arch}").start >= _DEPENDENT_LAUNCH_CAPABILITY:
+        source = source.with_dependent_launch()
+        compiler.append("-DKERNELS_WAIT")
     with tempfile.TemporaryDirectory(dir=library.parent) as name:
         work = Path(name)
         (work / "host.cc").write_text(host.source(signature, "launch.h", source.host_code))

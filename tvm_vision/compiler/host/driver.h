@@ -10,8 +10,16 @@
 
 struct Driver {
   typedef void* Handle;
-  enum { kDynamicSharedBytes = 8, kPortableAndMapped = 3, kCaptureRelaxed = 2 };
+  enum { kDynamicSharedBytes = 8, kPortableAndMapped = 3, kCaptureRelaxed = 2, kProgrammaticSerialization = 6 };
   enum { kCapabilityMajor = 75, kCapabilityMinor = 76, kMostSharedBytes = 97 };
+
+  struct LaunchAttribute { int id, padding, value[16]; };
+  struct LaunchConfig {
+    unsigned grid[3], block[3], shared_bytes;
+    Handle stream;
+    const LaunchAttribute* attributes;
+    unsigned attribute_count;
+  };
 
   static const Driver& get() {
     static const Driver driver;
@@ -40,8 +48,7 @@ struct Driver {
   CALL(load_library, "cuLibraryLoadData", Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned);
   CALL(find_kernel, "cuLibraryGetKernel", Handle*, Handle, const char*);
   CALL(set_attribute, "cuKernelSetAttribute", int, int, Handle, int);
-  CALL(launch, "cuLaunchKernel", Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
-       void**, void**);
+  CALL(launch, "cuLaunchKernelEx", const LaunchConfig*, Handle, void**, void**);
   CALL(copy_in, "cuMemcpyHtoDAsync_v2", void*, const void*, size_t, Handle);
   CALL(fill, "cuMemsetD32Async", void*, unsigned, size_t, Handle);
   CALL(allocate_pinned, "cuMemHostAlloc", void**, size_t, unsigned);

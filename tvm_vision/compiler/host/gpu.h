@@ -50,6 +50,7 @@ struct Scope {
   const int index;
   void* const stream;
   int status = 0;
+  bool has_launched = false;
 
  private:
   int push_primary_context() {

@@ -11,11 +11,22 @@ struct half;
 struct nv_bfloat16;
 
 struct dim3 {
-  size_t x, y, z;
-  dim3(size_t x = 1, size_t y = 1, size_t z = 1) : x(x), y(y), z(z) {}
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 typedef void* cudaStream_t;
 struct cudaLaunchConfig_t { dim3 gridDim, blockDim; size_t dynamicSmemBytes; cudaStream_t stream; };
+
+// Programmatic dependent launch: a call's next kernel may start early, since each begins by waiting for the last.
+inline bool launches_overlap(const Driver& driver) {
+#ifdef KERNELS_WAIT
+  constexpr int kFirstToCaptureThem = 12030;
+  static const int version = [&](int number) { return driver.version(&number), number; }(0);
+  return version >= kFirstToCaptureThem;
+#else
+  return false;
+#endif
+}
 
 // A kernel's machine code, which is loaded when it is first launched.
 struct Code {
@@ -25,13 +36,18 @@ struct Code {
   size_t shared_bound[device::kMostDevices];  // One more than it may use on each device: 0 until it is loaded.
 
   int launch(const cudaLaunchConfig_t& config, void** arguments) {
-    const device::Scope& scope = *device::Scope::current;
+    device::Scope& scope = *device::Scope::current;
     if (scope.status) return scope.status;
     const auto &grid = config.gridDim, &block = config.blockDim;
     bool is_ready = config.dynamicSmemBytes < __atomic_load_n(&shared_bound[scope.index], __ATOMIC_ACQUIRE);
     int error = is_ready ? 0 : prepare(scope, config.dynamicSmemBytes);
-    return scope.driver.check(error ?: scope.driver.launch(kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z,
-                                                           config.dynamicSmemBytes, scope.stream, arguments, nullptr));
+    alignas(8) static constexpr Driver::LaunchAttribute kOverlap = {Driver::kProgrammaticSerialization, 0, {1}};
+    const bool overlaps = scope.has_launched && launches_overlap(scope.driver);
+    const Driver::LaunchConfig launch = {
+        {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, unsigned(config.dynamicSmemBytes), scope.stream,
+        &kOverlap, overlaps};
+    scope.has_launched = true;
+    return scope.driver.check(error ?: scope.driver.launch(&launch, kernel, arguments, nullptr));
   }
 
   int prepare(const device::Scope& scope, int shared_bytes) {
