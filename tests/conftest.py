@@ -58,9 +58,13 @@ def _poisoned_memory():
     def poison_tensor(flat):
         return flat.numel() and flat.view(torch.uint8).fill_(0xA5)
 
-    tensors, arrays, allocator = libraries.TorchPlace, libraries.NumPyPlace, libraries.TorchPlace.allocator
+    def poisoning_allocators(make):
+        return lambda *kind: poisoning(make(*kind), poison_tensor)
+
+    tensors, arrays = libraries.TorchPlace, libraries.NumPyPlace
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensors, "allocator", lambda *kind: poisoning(allocator(*kind), poison_tensor))
+        patch.setattr(tensors, "allocator", poisoning_allocators(tensors.allocator))
+        patch.setattr(tensors, "strided_allocator", poisoning_allocators(tensors.strided_allocator))
         patch.setattr(tensors, "empty", poisoning(tensors.empty, poison_tensor))
         patch.setattr(arrays, "empty", poisoning(arrays.empty, lambda array: array.view("uint8").fill(0xA5)))
         yield

@@ -10,6 +10,7 @@ import torch
 import tvm_vision as tv
 from tests.backends import HAS_GPU, map_arrays, needs_gpu, to_numpy, to_torch
 from tvm_vision.runtime import libraries
+from tvm_vision.runtime.places import place_of
 from tvm_vision.selfcheck.compare import assert_same
 from tvm_vision.selfcheck.samples import YOLO_ANCHORS, clustered_boxes, scores, yolo_head
 
@@ -91,6 +92,22 @@ def test_no_tensor_is_kept_alive(rng):
     references = [weakref.ref(x), *(weakref.ref(tv.argsort(x)) for _ in range(3))]
     del x
     assert [reference() for reference in references] == [None] * 4
+
+
+@pytest.mark.parametrize("has_inductor", [True, False])
+def test_results_are_separate_tensors_with_or_without_inductors_helpers(rng, monkeypatch, has_inductor):
+    x = scores(rng, 5, 13)
+    place = place_of(move(x), "x")
+    monkeypatch.setattr(place, "runners", {})
+    if has_inductor:
+        monkeypatch.setattr(place, "allocator", lambda _: lambda *_: pytest.fail("Python has allocated a result"))
+    else:
+        monkeypatch.setattr(place, "strided_allocator", lambda: None)
+        monkeypatch.setattr(place, "_reinterpret", None)
+    found = tv.sort(move(x))
+    assert_same(map_arrays(to_numpy, found), tv.reference.sort(x))
+    assert all(part.is_contiguous() and part.untyped_storage().nbytes() == part.nbytes for part in found)
+    assert tv.nms(move(np.float32(BOXES)), move(np.float32(SCORES)), 0.5).tolist() == [1, 2]
 
 
 def test_awkward_tensors_after_a_clean_one(rng):

@@ -57,7 +57,7 @@ def bind(library: ctypes.CDLL) -> Callable[[bytes], int]:
     def call(arguments: bytes) -> int:
         result = _Any()
         if function(None, arguments, len(arguments) // _ANY_BYTES, result):
-            raise _raised_error()
+            raise raised_error()
         return result[1]
 
     return call
@@ -86,7 +86,8 @@ def pack(values: Iterable[Any], owners: list[Any]) -> bytes:
     return b"".join(packed)
 
 
-def _raised_error() -> Exception:
+def raised_error() -> Exception:
+    """Why the last module to fail on this thread did."""
     library, error = load_ffi_library(), ctypes.POINTER(_Error)()
     library.TVMFFIErrorMoveFromRaised(byref(error))
     if not error:

@@ -1,5 +1,6 @@
 """The places of NumPy, PyTorch, CuPy and TVM arrays. A library is imported by then, since one of its arrays came."""
 
+import ctypes
 import functools
 import importlib
 import math
@@ -8,8 +9,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import bare_call, driver
+from . import bare_call, driver, python_call
 from .place import KEPT_PADDING_BYTES, NEEDS_COMPACT_COPIES, Array, ArrayPlace, NeedsDispatcher, dtype_name
+from .python_call import PythonCall
 from .signature import SCRATCH_DTYPE, Shape, check_size
 
 _NO_STREAM_OR_SCRATCH = bare_call.pack((0, None), [])
@@ -71,6 +73,9 @@ class TorchPlace(ArrayPlace):
         self._torch = sys.modules["torch"]
         self._device = device
         self._tensor = self.torch_tensor = self._torch.Tensor
+        # What Inductor's code calls. These skip the dispatcher, and are private, so each may be missing.
+        self._inductor = getattr(getattr(self._torch._C, "_dynamo", None), "guards", None)
+        self._reinterpret = getattr(self._inductor, "_reinterpret_tensor", None)
 
     def take(self, name: str, array: Any) -> tuple[Array, str]:
         if type(array) is not self._tensor:
@@ -91,6 +96,25 @@ class TorchPlace(ArrayPlace):
         """tvm-ffi finds PyTorch's stream and allocator by itself."""
         return functools.partial(native, None, None)
 
+    def python_call(self, module: ctypes.CDLL, dtypes: Sequence[str]) -> PythonCall | None:
+        exchange_api = getattr(self._tensor, "__dlpack_c_exchange_api__", None)
+        if not (exchange_api and (empty_strided := self.strided_allocator())):
+            return None
+        types = tuple(getattr(self._torch, dtype) for dtype in dtypes)
+        if not (
+            call := python_call.bind(module, python_call.Library(self._tensor, exchange_api, empty_strided, types))
+        ):
+            return None
+        gpu, dispatch_modes = self.gpu, self._torch._C._len_torch_dispatch_stack
+        current_gpu = (lambda: None) if gpu is None else self._torch._C._cuda_getDevice
+        return lambda arguments, returns_length: (
+            call(arguments, returns_length) if current_gpu() == gpu and not dispatch_modes() else None
+        )
+
+    def strided_allocator(self) -> Callable[..., Array] | None:
+        """It takes half the time of `new_empty`, but knows no dispatch modes, and only the current GPU."""
+        return getattr(self._inductor, f"_empty_strided_{self._device.type}", None)
+
     def reshape(self, array: Array, shape: Sequence[Any]) -> Array:
         return (array.detach() if array.requires_grad else array).reshape(*shape or [()])
 
@@ -98,8 +122,9 @@ class TorchPlace(ArrayPlace):
         return array.resize_(count, *array.shape[2:])
 
     def trim(self, array: Array, count: int) -> Array:
-        is_small = not self.is_host and array.nbytes <= KEPT_PADDING_BYTES
-        return array.resize_(count) if is_small else array.resize_(count).clone()
+        if self.is_host or array.nbytes > KEPT_PADDING_BYTES:
+            return array.resize_(count).clone()
+        return self._reinterpret(array, (count,), (1,), 0) if self._reinterpret else array.resize_(count)
 
     def holds(self, array: Array) -> bool:
         if array.layout != self._torch.strided:

@@ -11,6 +11,7 @@ from . import bare_call, elf
 from .manifest import Entry, ManifestError, checksum, require_this_host
 from .place import ArrayPlace
 from .runners import NativeRunner
+from .signature import SCRATCH_DTYPE
 from .upgrades import MainRunner
 
 _checksums: dict[Path, list[str]] = {}
@@ -41,7 +42,8 @@ class Module:
         if self.entry.is_format_1:
             return MainRunner(place, self.entry.signature, self.functions["main"])
         call = self.functions["call"] if place.uses_tvm_ffi else bare_call.bind(self._library)
-        return NativeRunner(place, self.entry.signature, call)
+        dtypes = [*(result.dtype for result in self.entry.signature.results), SCRATCH_DTYPE]
+        return NativeRunner(place, self.entry.signature, call, place.python_call(self._library, dtypes))
 
 
 def _spelling(path: Path, sha256: str) -> str:

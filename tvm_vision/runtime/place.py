@@ -1,5 +1,6 @@
 """A place is where arrays live: one library on one device, or a graph that is being built."""
 
+import ctypes
 import functools
 import os
 from abc import ABC, abstractmethod
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from . import driver
+from .python_call import PythonCall
 from .signature import SCRATCH_DTYPE, Shape, check_size
 
 Array = Any
@@ -121,6 +123,10 @@ class ArrayPlace(Place):
     def enter(self, native: Callable[..., int]) -> Callable[..., int]:
         """The quickest form of `call`. It may leave a request for scratch memory unanswered."""
         return functools.partial(self.call, native)
+
+    def python_call(self, module: ctypes.CDLL, dtypes: Sequence[str]) -> PythonCall | None:
+        """The module's own Python function, if this library can use it. `dtypes` are those of what it allocates."""
+        return None
 
     def export(self, value: Any) -> Any:
         """A value as tvm-ffi can take it."""

@@ -6,29 +6,41 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import shutdown
+from .bare_call import raised_error
 from .place import NEEDS_COMPACT_COPIES, Array, ArrayPlace
+from .python_call import PythonCall
 from .signature import Signature
 
 
 class NativeRunner:
-    """Allocates the results, and leaves the rest to the module's `call`. Python checks only what that has refused."""
+    """Tries the module's own Python function, and else allocates the results and leaves the rest to its `call`.
 
-    def __init__(self, place: ArrayPlace, signature: Signature, call: Callable[..., int]) -> None:
+    Python checks only what the module has refused.
+    """
+
+    def __init__(
+        self, place: ArrayPlace, signature: Signature, call: Callable[..., int], python_call: PythonCall | None
+    ) -> None:
         self._place = place
         self._signature = signature
         self._native = call
         self._call = place.enter(call)
+        self._python_call = python_call
         allocators = [place.allocator(result.dtype) for result in signature.results]
         self._allocate = signature.allocation(allocators)
         self._allocate_list = signature.allocation([*allocators[:-1], None])
 
-    def run(self, arguments: Sequence[Any], finish: Callable[[list[Array], int], Any] | None = None) -> Any:
-        """With `finish`, the module is given no array for its last result, so it synchronizes and returns that."""
+    def run(self, arguments: Sequence[Any], returns_length: bool = False) -> list[Any]:
+        """With `returns_length`, the module has no array for its last result, so it synchronizes and returns that."""
         shutdown.calls.append(None)
         try:
             if shutdown.has_begun:
                 shutdown.leave()
-            results = self._allocate_list(arguments) if finish else self._allocate(arguments)
+            if self._python_call and (results := self._python_call(arguments, returns_length)) is not None:
+                if not results:
+                    raise raised_error()
+                return results
+            results = self._allocate_list(arguments) if returns_length else self._allocate(arguments)
             if (outcome := self._call(*arguments, *results)) < 0:
                 outcome = self._try_again(outcome, arguments, results)
         except Exception:
@@ -36,18 +48,18 @@ class NativeRunner:
             raise
         finally:
             shutdown.calls.pop()
-        return finish(results, outcome) if finish else results
+        if returns_length:
+            results[-1] = ctypes.c_int32(outcome).value
+        return results
 
     def run_trimmed(self, arguments: Sequence[Any]) -> Array:
-        return self.run(arguments, self._trimmed)
+        results = self.run(arguments, True)
+        if len(results) == 2:
+            return self._place.trim(results[0], results[1])
+        return [self._place.trim(result, results[-1]) for result in results[:-1]]
 
     def run_counted(self, arguments: Sequence[Any]) -> list[Any]:
-        return self.run(arguments, _counted)
-
-    def _trimmed(self, results: list[Array], length: int) -> Array:
-        if results[1] is None:
-            return self._place.trim(results[0], length)
-        return [self._place.trim(result, length) for result in results[:-1]]
+        return self.run(arguments, True)
 
     def _try_again(self, outcome: int, arguments: Sequence[Any], results: Sequence[Any]) -> int:
         if outcome == NEEDS_COMPACT_COPIES:
@@ -87,10 +99,6 @@ def compacted(place: ArrayPlace, signature: Signature, arguments: Sequence[Any])
         else place.compact(parameter.called, value)
         for parameter, value in zip(signature.arguments, arguments, strict=True)
     ]  # fmt: skip
-
-
-def _counted(results: list[Array], bits: int) -> list[Any]:
-    return [*results[:-1], ctypes.c_int32(bits).value]
 
 
 def _is_numpy(value: Any) -> bool:

@@ -29,9 +29,8 @@ _FUNCTIONS = {ast.FloorDiv: "floor_divide", ast.Mod: "floor_modulo"}
 
 def source(signature: Signature, device_header: str, main: str = "") -> str:
     """One C++ file. `main` is TVM's function, unless that comes as an object file."""
-    return "\n".join(
-        [f'#include "{device_header}"', main, _tables(signature), '#include "call.h"\n#include "exports.h"\n']
-    )
+    entry_points = [f'#include "{name}"' for name in ("call.h", "python.h", "exports.h")]
+    return "\n".join([f'#include "{device_header}"', main, _tables(signature), *entry_points, ""])
 
 
 def embed(images: dict[str, bytes], folder: Path) -> Path:

@@ -25,6 +25,8 @@ DLTensor* tensor_in(const TVMFFIAny& value) {
   return is_pointer ? static_cast<DLTensor*>(value.v_ptr) : nullptr;
 }
 
+char* first_element(const DLTensor& tensor) { return static_cast<char*>(tensor.data) + tensor.byte_offset; }
+
 size_t padded(size_t bytes) { return (bytes + 127) / 128 * 128; }
 
 template <class Real> bool are_finite(const DLTensor& tensor) {
@@ -39,7 +41,7 @@ struct Borrowed {
     DLTensor wanted = {nullptr, device, 1, {kDLInt, 64, 1}, &words};
     DLPackManagedTensorAllocator allocate = TVMFFIEnvGetDLPackManagedTensorAllocator();
     if (!allocate || allocate(&wanted, &tensor, nullptr, [](void*, const char*, const char*) {})) tensor = nullptr;
-    return tensor ? static_cast<char*>(tensor->dl_tensor.data) + tensor->dl_tensor.byte_offset : nullptr;
+    return tensor ? first_element(tensor->dl_tensor) : nullptr;
   }
   void give_back() {
     if (tensor) tensor->deleter(tensor);
@@ -51,21 +53,37 @@ struct Borrowed {
 
 class Call {
  public:
-  // Takes in the arguments and the results.
-  Outcome admit(const TVMFFIAny* given) {
+  // Takes in the first `count` parameters: the arguments, and perhaps the results.
+  Outcome admit(const TVMFFIAny* given, int count) {
     Value plain[kCount];
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i < count; ++i)
       if (!admit_kind(i, given[i], plain[i])) return kRefused;
-    if (!kSignature.plan_values(make_plan, plain, kCount, plan) || !kSignature.check_reals(plain, plan))
+    if (!kSignature.plan_values(make_plan, plain, count, plan) || !kSignature.check_reals(plain, plan))
       return kRefused;
     Outcome outcome = kDone;
-    for (int i = 0; i < kCount && outcome != kRefused; ++i)
+    for (int i = 0; i < count && outcome != kRefused; ++i)
       if (!kParameters[i].is_scalar()) outcome = admit_tensor(i) ?: outcome;
     return outcome;
   }
 
-  // Like the other checks, this comes before anything runs. Python cannot repeat it, so the error is raised here.
-  int admit_tables() { return check_tables(values, tensors, plan) ? 0 : fail("ValueError", "%s", plan.refusal); }
+  bool has_valid_tables() { return check_tables(values, tensors, plan); }
+
+  const char* refusal() const { return plan.refusal; }
+
+  const Size* shape(int i) const { return plan.shapes[i]; }
+
+  // In place of `admit`, for a result that was made compact and of its `shape`.
+  void set_result(int i, const DLTensor& tensor) {
+    tensors[i] = {first_element(tensor), device(), tensor.ndim, tensor.dtype, tensor.shape};
+    point_at(i);
+  }
+
+  // The last result, a single int32, is to come from `run`.
+  void return_length() {
+    static int64_t one = 1;
+    set_result(kCount - 1, {&one, device(), 1, {kDLInt, 32, 1}, &one});
+    returns_length = true;
+  }
 
   DLDevice device() const { return tensors[0].device; }
 
@@ -101,14 +119,12 @@ class Call {
     if (const DLTensor* given = tensor_in(value)) {
       tensor = *given;
     } else if (i == kCount - 1 && value.type_index == kTVMFFINone) {
-      static int64_t one = 1;
-      tensor = {&one, device(), 1, {kDLInt, 32, 1}, &one};
-      returns_length = true;
+      return_length();
     } else {
       return false;
     }
     point_at(i);
-    tensor.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+    tensor.data = first_element(tensor);
     tensor.byte_offset = 0;
     if (tensor.device.device_type == kDLCUDAManaged) tensor.device.device_type = kDLCUDA;
     if (tensor.device.device_type == kDLCUDAHost || tensor.device.device_type == kDLCPU) tensor.device = {kDLCPU, 0};
@@ -175,15 +191,16 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_call(void*, const TVMFFIAny* given, 
   if (count != kCount + 2) return fail("TypeError", "expected %d arguments, got %d", kCount + 2, count);
   Call call;
   *result = {kTVMFFIInt};
-  if ((result->v_int64 = call.admit(given + 2))) return 0;
-  if (call.admit_tables()) return result->v_int64 = kRefused, -1;
+  if ((result->v_int64 = call.admit(given + 2, kCount))) return 0;
+  // Python cannot repeat this check, so the error is raised here.
+  if (!call.has_valid_tables()) return result->v_int64 = kRefused, fail("ValueError", "%s", call.refusal());
   bool has_own_stream = given[0].type_index == kTVMFFIInt;
   void* stream = has_own_stream ? given[0].v_ptr : current_ffi_stream(device::kType, call.device().device_id);
   void* scratch;
   Borrowed borrowed;
   int64_t words = call.scratch_words();
   if (const DLTensor* lent = tensor_in(given[1])) {
-    scratch = bytes_of(*lent) >= words * 8 ? static_cast<char*>(lent->data) + lent->byte_offset : nullptr;
+    scratch = bytes_of(*lent) >= words * 8 ? first_element(*lent) : nullptr;
   } else {
     scratch = words && !has_own_stream ? borrowed.take(call.device(), words) : nullptr;
   }

@@ -127,7 +127,12 @@ template <class Element> struct Table {
 
 inline Size min_of(Size a, Size b) { return a < b ? a : b; }
 inline Size max_of(Size a, Size b) { return a > b ? a : b; }
-inline Size floor_divide(Size a, Size b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+
+inline Size floor_divide(Size a, Size b) {
+  if (b && !((a | b) >> 32)) return uint32_t(a) / uint32_t(b);  // A wide division is a slow library call.
+  return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0;
+}
+
 inline Size floor_modulo(Size a, Size b) { return a - b * floor_divide(a, b); }
 
 inline bool fits(std::initializer_list<Size> shape) {
