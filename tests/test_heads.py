@@ -135,7 +135,7 @@ def test_dense_heads(once, rng, family):
 
 @pytest.mark.parametrize("top_k", [30, 700])
 def test_long_dense_levels_with_ties_beside_short_and_empty_ones(on, rng, top_k):
-    (logits, *others), options = dense_call(rng, "retinanet", 160, 96, 50)
+    (logits, *others), options = dense_call(rng, "retinanet", 160, 96, 75)
     first, second, *_ = options["level_sizes"]
     logits[1, 3:first] = np.nan
     sizes = [first, 0, second, logits.shape[1] - first - second - 2, 2]

@@ -140,7 +140,9 @@ def test_reference_against_torch(rng, dtype, descending):
     np.testing.assert_array_equal(tv.reference.argsort(x, descending=descending), expected)
 
 
-@pytest.mark.parametrize(("length", "k"), [(1025, 1), (5000, 100), (32768, 128), (32769, 1), (41000, 700)])
+@pytest.mark.parametrize(
+    ("length", "k"), [(1025, 1), (5000, 100), (32768, 128), (32769, 1), (41000, 700), (54000, 200)]
+)
 def test_the_first_few_of_rows_with_patterns(on, rng, length, k):
     ramp = np.arange(length, dtype="float32")
     high_columns = rng.random(length, "float32") + (ramp % 16 < 2)

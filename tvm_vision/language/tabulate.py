@@ -32,7 +32,7 @@ class Tabulate(Request[Results]):
 
 
 class Table:
-    """A program's output tensors of one shape. The single call of `write` also declares them."""
+    """A program's output tensors of one shape. The first call of `write` also declares them."""
 
     def __init__(self, program: ir.Program, shape: Sequence[Expr]) -> None:
         self._program = program
@@ -42,12 +42,16 @@ class Table:
     def write(self, index: Sequence[Expr], fields: Fields) -> None:
         for name, field in fields.items():
             if isinstance(field, tuple):
-                self._arrays[name] = self._program.array(name, (*self._shape, len(field)), dtype_of(field[0]))
+                array = self._array(name, (*self._shape, len(field)), dtype_of(field[0]))
                 for column, value in enumerate(field):
-                    self._arrays[name][*index, column] = value
+                    array[*index, column] = value
             else:
-                self._arrays[name] = self._program.array(name, self._shape, dtype_of(field))
-                self._arrays[name][*index] = field
+                self._array(name, self._shape, dtype_of(field))[*index] = field
 
     def results(self) -> Results:
         return {name: array.tensor for name, array in self._arrays.items()}
+
+    def _array(self, name: str, shape: Sequence[Expr], dtype: str) -> ir.Array:
+        if name not in self._arrays:
+            self._arrays[name] = self._program.array(name, shape, dtype)
+        return self._arrays[name]

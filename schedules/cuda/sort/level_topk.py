@@ -1,16 +1,19 @@
-"""The top-k scores of each level. Long levels take `long_topk.py`, which reads them twice, and others a radix select.
+"""The top-k scores of each level. Long levels take `long_topk.py`, and others a radix select.
 
 Its first launch splits every level into chunks, and a block lists the top k of its chunk. The second has a block for
 each level, which selects from those lists. Both keep equal scores in order.
 """
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
-from tvm import te, tirx
+from tvm import tirx
 
 from tvm_vision.language import ir
+from tvm_vision.language.definition import Results
 from tvm_vision.language.expr import Expr, select
+from tvm_vision.language.tabulate import Table
 from tvm_vision.ops.sort.keys import last_key
 from tvm_vision.ops.sort.level_topk import LevelTopK
 
@@ -23,6 +26,9 @@ from .segments import Segments
 
 _MIN_K = 512
 """A heuristic: chunks are sized for at least this k, so that a block has enough to read."""
+
+Emit = Callable[[Expr, Expr, Expr], None]
+"""`emit(row, slot, position)`, where a row is one level of one image."""
 
 
 @attrs.frozen
@@ -37,44 +43,44 @@ class LevelTopKConfig:
 
 
 @CudaSchedule.program(LevelTopK)
-def level_topk(request: LevelTopK, schedule: CudaSchedule) -> te.Tensor:
+def level_topk(request: LevelTopK, schedule: CudaSchedule) -> Results:
+    batch, levels, k = request.shape
     with ir.Program("level_topk") as program:
-        best = program.array("best_positions", request.shape, "int32")
-        long_topk = _long_topk(program, request, schedule, best) if request.key_type == "uint32" else None
+        table = Table(program, (batch, levels * k))
+        k = ir.host_let(k)
+
+        def emit(row: Expr, slot: Expr, position: Expr) -> None:
+            b, level = ir.let(row // levels), ir.let(row % levels)
+            table.write((b, level * k + slot), request.fields(b, level, position))
+
+        long_topk = _long_topk(program, request, schedule, emit) if request.key_type == "uint32" else None
         with ir.cases() as case:
             if long_topk:
                 with case(ir.host_let(long_topk.fits)):
                     long_topk.run()
-            with case(ir.host_let(request.shape[2]) > 0):
-                _radix_select(program, request, schedule, best)
-    return best.tensor
+            with case(k > 0):
+                _radix_select(program, request, schedule, emit)
+    return table.results()
 
 
-def _long_topk(program: ir.Program, request: LevelTopK, schedule: CudaSchedule, best: ir.Array) -> RaggedLongTopk:
+def _long_topk(program: ir.Program, request: LevelTopK, schedule: CudaSchedule, emit: Emit) -> RaggedLongTopk:
     batch, levels, _ = request.shape
 
     def key_at(row: Expr, position: Expr) -> Expr:
         return request.key(row // levels, row % levels, position)
 
-    def emit(row: Expr, rank: Expr, position: Expr) -> None:
-        chosen = ir.variable(-1)
-        with ir.when(position >= 0):
-            chosen.value = select(key_at(row, position) < last_key(request.key_type), position, -1)
-        best[row // levels, row % levels, rank] = chosen.value
-
     rows = Segments(batch * levels, request.longest, key_at, 32, emit, request.top_k)
-    return RaggedLongTopk(
-        program, rows, schedule, lambda row: request.length(row % levels), batch * sum(request.lengths)
-    )
+    return RaggedLongTopk(program, rows, schedule, lambda row: request.length(row % levels))
 
 
-def _radix_select(program: ir.Program, request: LevelTopK, schedule: CudaSchedule, best: ir.Array) -> None:
+def _radix_select(program: ir.Program, request: LevelTopK, schedule: CudaSchedule, emit: Emit) -> None:
     config = schedule.config(LevelTopKConfig)
     batch, levels, k = request.shape
     max_chunks = request.longest // tirx.max(request.top_k, _MIN_K) // config.min_reduction
     chunks = tirx.max(tirx.min(max_chunks, schedule.device.scaled(config.max_chunks)), 1)
     keys = program.array("listed_keys", (batch * levels, chunks * k), request.key_type)
     positions = program.array("listed_positions", (batch * levels, chunks * k), "int32")
+    best = program.array("best_positions", (batch * levels, k), "int32")
     k = ir.host_let(k)
     chunks = ir.host_let(chunks)
     chunk = ir.host_let(tirx.ceildiv(request.longest, chunks))
@@ -95,14 +101,14 @@ def _radix_select(program: ir.Program, request: LevelTopK, schedule: CudaSchedul
     with kernel(batch * levels, config.threads) as block:
         radix_select = RadixSelect(block, BlockScan(block), request.key_type)
         row = block.index
-        b, level = ir.let(block.index // levels), ir.let(block.index % levels)
-        length = request.length(level)
+        length = request.length(row % levels)
         count = ir.let(length // chunk * k + tirx.min(length % chunk, k))
 
         def to_result(slot: Expr, key: Expr, i: Expr) -> None:
-            best[b, level, slot] = select(key < last_key(request.key_type), positions[row, i], -1)
+            best[row, slot] = select(key < last_key(request.key_type), positions[row, i], -1)
 
         with ir.when(count > 0):
             radix_select(count, ir.let(tirx.min(count, k)), lambda i: keys[row, i], to_result)
-        for slot in block.strided(count, k):
-            best[b, level, slot] = -1
+        block.sync()
+        for slot in block.strided(k):
+            emit(row, slot, ir.let(select(slot < count, best[row, slot], -1)))

@@ -35,6 +35,7 @@ class BestPairs(Request[Results]):
     threshold: Expr
     limit: Expr
     labels: None = None
+    indices: None = None
 
     @property
     def pairs(self) -> Expr:

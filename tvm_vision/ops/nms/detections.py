@@ -29,6 +29,8 @@ class MergeClasses(Request[Results]):
     limit: Expr
     labels: te.Tensor | None = None
     """[B, N], reported in place of the class."""
+    indices: te.Tensor | None = None
+    """[B, N], reported in place of the box's own index."""
 
     def compute(self, schedule: Schedule) -> Results:
         """A k-way merge: each class is already sorted, so each row takes the best of the classes' next survivors."""
@@ -70,6 +72,8 @@ class Candidates(Protocol):
     @property
     def labels(self) -> te.Tensor | None: ...
     @property
+    def indices(self) -> te.Tensor | None: ...
+    @property
     def limit(self) -> Expr: ...
 
 
@@ -92,7 +96,7 @@ class DetectionTable:
         label = c if request.labels is None else request.labels[b, index]
         which = (b, index) if request.boxes.ndim == 3 else (b, index, c)
         score, *box = map(ir.let, (request.scores[b, index, c], *columns_at(request.boxes, *which)))
-        self._set(b, row, box, score, label, index)
+        self._set(b, row, box, score, label, index if request.indices is None else request.indices[b, index])
 
     def pad(self, b: Expr, row: Expr) -> None:
         self._set(b, row, [0] * int(self._request.boxes.shape[-1]), 0, -1, -1)

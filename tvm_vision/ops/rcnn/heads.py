@@ -14,7 +14,7 @@ from tvm import te, tirx
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
 from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, pick, select
-from tvm_vision.language.tabulate import Tabulate
+from tvm_vision.language.tabulate import Fields, Tabulate
 
 from ..boxes.boxes import Box, Overlap
 from ..boxes.coding import BoxCoder, is_at_least
@@ -30,8 +30,8 @@ class _Candidate(NamedTuple):
     box: Box
     score: Expr
     is_valid: Expr
-    group: Expr
-    """Boxes suppress only within their group."""
+    others: tuple[Expr, ...] = ()
+    """Further fields of its slot."""
 
 
 @register
@@ -71,10 +71,14 @@ def fpn_proposal(
         logit = ir.let(logit_at(b, level, position))
         regression = [pick(level, [x[b, 4 * a + k, 0, cell] for x in deltas]) for k in range(4)]
         box = coder.decode(b, Box.at(anchors, (first + cell) * per_cell + a), regression)
-        return _Candidate(box, logit, tirx.all(is_at_least(box, min_size), tirx.sigmoid(logit) >= threshold), level)
+        return _Candidate(box, logit, tirx.all(is_at_least(box, min_size), tirx.sigmoid(logit) >= threshold))
 
-    chosen = schedule(LevelTopK(batch, [per_cell * area for area in cells], logit_at, compute_dtype, top_k))
-    found = _suppress_chosen(schedule, Selection(overlap, threshold, top_k, rows), chosen, candidate, levels)
+    lengths = [per_cell * area for area in cells]
+    best = LevelTopK(batch, lengths, logit_at, compute_dtype, top_k, _slot_fields(candidate, compute_dtype))
+    boxes, scores = schedule(best).values()
+    k = best.shape[2]
+    labels = te.compute(scores.shape, lambda b, slot: slot // k, "levels")
+    found = detect(schedule, Selection(overlap, None, top_k, rows), boxes, in_one_class(scores, labels, levels))
 
     def propose(let: Let, row: Expr) -> dict[str, Expr]:
         b = let(row // rows)
@@ -200,26 +204,20 @@ class _DenseHead:
             return self._sort_score(b, anchor_at(level, position), logit)
 
         def candidate(b: Expr, level: Expr, position: Expr) -> _Candidate:
-            box = self._box(b, ir.let(anchor_at(level, position)))
+            anchor = ir.let(anchor_at(level, position))
             sort_score = ir.let(sort_score_at(b, level, position))
-            return _Candidate(box, sort_score, passes(ir.let(self._score(sort_score)), threshold), position % classes)
+            score = ir.let(self._score(sort_score))
+            others = score, anchor, position % classes
+            return _Candidate(self._box(b, anchor), sort_score, passes(score, threshold), others)
 
-        chosen = schedule(
-            LevelTopK(batch, [size * classes for size in sizes], sort_score_at, compute_dtype, self.top_k)
-        )
-        found = _suppress_chosen(schedule, self.selection, chosen, candidate, classes)
-        k = chosen.shape[2]
-
-        def report(let: Let, b: Expr, row: Expr) -> dict[str, Expr]:
-            slot = let(found["indices"][b, row])
-            score = ir.variable(0, compute_dtype)
-            anchor = ir.variable(-1)
-            with ir.when(slot >= 0):
-                score.value = self._score(found["scores"][b, row])
-                anchor.value = anchor_at(slot // k, chosen[b, slot // k, slot % k])
-            return {"scores": score.value, "indices": anchor.value}
-
-        return found | schedule(Tabulate(found["scores"].shape, report))
+        lengths = [size * classes for size in sizes]
+        fields = _slot_fields(candidate, compute_dtype, reported=compute_dtype, chosen_anchors="int32", labels="int32")
+        best = LevelTopK(batch, lengths, sort_score_at, compute_dtype, self.top_k, fields)
+        boxes, sort_scores, scores, anchors, labels = schedule(best).values()
+        selection = attrs.evolve(self.selection, score_threshold=None)
+        kept = schedule(selection.request(boxes, in_one_class(sort_scores, labels, classes)))
+        in_any_class = te.compute((*scores.shape, classes), lambda b, slot, _: scores[b, slot], "scores_by_class")
+        return schedule(MergeClasses(kept, boxes, in_any_class, selection.max_output, indices=anchors))
 
     def class_topk(self, schedule: Schedule) -> Results:
         """SSD: the candidates are the top-k anchors of each class except the background."""
@@ -236,9 +234,10 @@ class _DenseHead:
         def score_at(row: Expr, _: Expr, i: Expr) -> Expr:
             return scores[row // classes, i, row % classes]
 
-        chosen = schedule(LevelTopK(batch * classes, [n], score_at, compute_dtype, self.top_k))
-        shape = batch, chosen.shape[2], classes
-        anchor = te.compute(shape, lambda b, slot, c: chosen[b * classes + c, 0, slot], "chosen_anchors")
+        top_k = LevelTopK(batch * classes, [n], score_at, compute_dtype, self.top_k, lambda b, _, i: {"chosen": i})
+        chosen = schedule(top_k)["chosen"]
+        shape = batch, chosen.shape[1], classes
+        anchor = te.compute(shape, lambda b, slot, c: chosen[b * classes + c, slot], "chosen_anchors")
 
         def class_score(b: Expr, slot: Expr, c: Expr) -> Expr:
             return tirx.if_then_else(anchor[b, slot, c] >= 0, scores[b, anchor[b, slot, c], c], no_score(compute_dtype))
@@ -267,36 +266,24 @@ class _DenseHead:
         return self.coder.decode(b, Box.at(self.anchors, i), Box.at(self.deltas, b, i))
 
 
-def _suppress_chosen(
-    schedule: Schedule,
-    selection: Selection,
-    chosen: te.Tensor,
-    candidate: Callable[[Expr, Expr, Expr], _Candidate],
-    groups: Expr,
-) -> Results:
-    """NMS among the positions that `LevelTopK` selected. The resulting `indices` are flat indices into `chosen[b]`.
+def _slot_fields(
+    candidate: Callable[[Expr, Expr, Expr], _Candidate], dtype: str, **others: str
+) -> Callable[[Expr, Expr, Expr], Fields]:
+    """The `fields` of a `LevelTopK`: a box, a score, and `others` of these types. An unused slot scores NaN."""
 
-    `candidate(image, level, position)` applies the score threshold itself.
-    """
-    batch, levels, k = chosen.shape
-    dtype = dtype_of(selection.score_threshold)
-
-    def fields(let: Let, b: Expr, slot: Expr) -> dict[str, Expr]:
-        level = let(slot // k)
-        position = let(chosen[b, level, slot % k])
-        score = ir.variable(no_score(dtype))
-        group = ir.variable(0)
+    def fields(b: Expr, level: Expr, position: Expr) -> Fields:
         corners = [ir.variable(0, dtype) for _ in Box._fields]
+        score = ir.variable(no_score(dtype))
+        further = {name: ir.variable(0, kind) for name, kind in others.items()}
         with ir.when(position >= 0):
-            decoded = candidate(b, level, position)
-            score.value = select(decoded.is_valid, decoded.score, score.value)
-            group.value = decoded.group
-            for corner, value in zip(corners, decoded.box, strict=True):
-                corner.value = value
-        return {"chosen_boxes": tuple(c.value for c in corners), "chosen_scores": score.value, "groups": group.value}
+            found = candidate(b, level, position)
+            score.value = select(found.is_valid, found.score, score.value)
+            for variable, value in zip((*corners, *further.values()), (*found.box, *found.others), strict=True):
+                variable.value = value
+        values = {name: variable.value for name, variable in further.items()}
+        return {"chosen_boxes": tuple(corner.value for corner in corners), "chosen_scores": score.value} | values
 
-    boxes, scores, labels = schedule(Tabulate((batch, levels * k), fields)).values()
-    return detect(schedule, attrs.evolve(selection, score_threshold=None), boxes, in_one_class(scores, labels, groups))
+    return fields
 
 
 def _starts(lengths: list[Expr]) -> list[Expr]:

@@ -7,15 +7,16 @@ import attrs
 from tvm import te, tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.definition import Request, Schedule
+from tvm_vision.language.definition import Let, Request, Results, Schedule
 from tvm_vision.language.expr import Expr, bits_of, cast, pick
+from tvm_vision.language.tabulate import Fields, Tabulate
 
 from .keys import last_key, precedes, score_key
 
 
 @attrs.frozen(eq=False)
-class LevelTopK(Request[te.Tensor]):
-    """int32 [B, L, k]: the positions of each level's best scores. NaN is never chosen, and spare slots hold -1.
+class LevelTopK(Request[Results]):
+    """Tensors [B, L * k], as from `Tabulate`, with a slot for each of each level's best scores. NaN is never chosen.
 
     Equal scores are chosen, and listed, by lower position. A target may list the others in any order.
     """
@@ -27,6 +28,8 @@ class LevelTopK(Request[te.Tensor]):
     """`score_at(image, level, position)`"""
     dtype: str
     top_k: Expr
+    fields: Callable[[Expr, Expr, Expr], Fields]
+    """`fields(image, level, position)` gives a slot's elements. A spare slot has the position -1."""
 
     @property
     def longest(self) -> Expr:
@@ -46,7 +49,17 @@ class LevelTopK(Request[te.Tensor]):
     def key(self, b: Expr, level: Expr, position: Expr) -> Expr:
         return score_key(ir.let(cast(self.score_at(b, level, ir.let(position)), self.dtype)))
 
-    def compute(self, schedule: Schedule) -> te.Tensor:
+    def compute(self, schedule: Schedule) -> Results:
+        batch, levels, k = self.shape
+        positions = self._positions(schedule)
+
+        def fields(let: Let, b: Expr, slot: Expr) -> Fields:
+            level = let(slot // k)
+            return self.fields(b, level, let(positions[b, level, slot % k]))
+
+        return schedule(Tabulate((batch, levels * k), fields))
+
+    def _positions(self, schedule: Schedule) -> te.Tensor:
         """One pass with a bounded heap, whose root is the worst of the best k so far, and then a heapsort."""
         batch, levels, k = self.shape
         with ir.Program("level_topk") as program:

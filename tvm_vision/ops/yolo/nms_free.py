@@ -27,6 +27,7 @@ class BestRows(Request[Results]):
     """[B, N]"""
     threshold: Expr
     limit: Expr
+    indices: None = None
 
     def compute(self, schedule: Schedule) -> Results:
         batch, n, _ = self.scores.shape
