@@ -82,11 +82,12 @@ def test_nms_as_models_use_it(rng, target):
     )
 
 
-def test_the_cuda_schedule_of_nms(rng, emulate):
+@pytest.mark.parametrize("sizes", [(3, 4, 300), (2, 1100, 20)])
+def test_the_cuda_schedule_of_nms(rng, emulate, sizes):
     model = parse("""
         nms (float[B, N, 4] boxes, float[B, C, N] scores, int64[1] limit, float[1] iou, float[1] least)
         => (int64[?, 3] kept) { kept = NonMaxSuppression(boxes, scores, limit, iou, least) }""")
-    arrays = *detections(rng, 3, 4, 300), np.int64([9]), np.float32([0.4]), np.float32([0.47])
+    arrays = *detections(rng, *sizes), np.int64([9]), np.float32([0.4]), np.float32([0.47])
     emulate("shuffled")
     rows, (count,) = call(place_of(arrays[0], "boxes"), "all_class_nms", *arrays, 20)
     assert_same(rows[:count], onnxruntime_gives(model, *arrays))

@@ -3,12 +3,13 @@
 These have no public function. The graph front ends substitute them for the original operators.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tvm import te, tirx
 
 from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
 from tvm_vision.language.expr import STORED, Expr, cast, compute_type, dtype_of, pick, select
+from tvm_vision.language.prefix_sums import PrefixSums
 from tvm_vision.language.search import partition_point
 from tvm_vision.language.tabulate import Tabulate
 
@@ -42,14 +43,14 @@ def all_class_nms(
     _, kept, counts = schedule(SuppressClasses(boxes, scores, threshold, overlap, capacity))
 
     def count(b: Expr, c: Expr) -> Expr:
-        return tirx.max(tirx.min(cast(counts[b, c], "int64"), limit[0]), 0)
+        return cast(tirx.max(tirx.min(cast(counts[b, c], "int64"), limit[0]), 0), "int32")
 
-    class_starts = _exclusive_sums([batch], classes, count, "class_starts")
+    class_starts = schedule(PrefixSums("class_starts", batch, classes, count))
 
     def survivor(let: Let, b: Expr, row: Expr, exists: Expr) -> tuple[Expr, Expr]:
         """The class and the box in one of an image's rows."""
         c = partition_point(0, select(exists, classes, 0), lambda c: class_starts[b, c + 1] <= row)
-        return c, let(tirx.if_then_else(exists, kept[b, c, cast(row - class_starts[b, c], "int32")], 0))
+        return c, let(tirx.if_then_else(exists, kept[b, c, row - class_starts[b, c]], 0))
 
     if per_image:
 
@@ -60,17 +61,18 @@ def all_class_nms(
             return {"indices": (cast(c, "int64"), cast(box, "int64")), "kept_scores": score}
 
         rows = schedule(Tabulate([batch, classes * n], image_row))
-        return rows | {"count": te.compute([batch], lambda b: class_starts[b, classes], "count")}
+        return rows | {"count": te.compute([batch], lambda b: cast(class_starts[b, classes], "int64"), "count")}
 
-    image_starts = _exclusive_sums([], batch, lambda b: class_starts[b, classes], "image_starts")
+    image_starts = schedule(PrefixSums("image_starts", 1, batch, lambda _, b: class_starts[b, classes]))
 
     def batch_row(let: Let, row: Expr) -> dict[str, Expr]:
-        exists = let(row < image_starts[batch])
-        b = partition_point(0, select(exists, batch, 0), lambda b: image_starts[b + 1] <= row)
-        return {"indices": tuple(cast(i, "int64") for i in (b, *survivor(let, b, let(row - image_starts[b]), exists)))}
+        exists = let(row < image_starts[0, batch])
+        b = partition_point(0, select(exists, batch, 0), lambda b: image_starts[0, b + 1] <= row)
+        c, box = survivor(let, b, let(row - image_starts[0, b]), exists)
+        return {"indices": tuple(cast(i, "int64") for i in (b, c, box))}
 
     rows = schedule(Tabulate([batch * classes * capacity], batch_row))
-    return rows | {"count": te.compute([1], lambda _: image_starts[batch], "count")}
+    return rows | {"count": te.compute([1], lambda _: cast(image_starts[0, batch], "int64"), "count")}
 
 
 @register
@@ -175,13 +177,3 @@ def rows_at(data: te.Tensor, rows: te.Tensor) -> te.Tensor:
         return tirx.if_then_else(rows[b, i] >= 0, data[b, rows[b, i], k], cast(-1, dtype_of(data)))
 
     return te.compute(data.shape, element, "rows")
-
-
-def _exclusive_sums(shape: Sequence[Expr], length: Expr, term: Callable[..., Expr], name: str) -> te.Tensor:
-    """[..., length + 1]: the exclusive prefix sums of the terms. It is quadratic, so only for short lists."""
-    k = te.reduce_axis((0, length + 1), "k")
-
-    def total(*index: Expr) -> Expr:
-        return te.sum(tirx.if_then_else(k < index[-1], term(*index[:-1], k), cast(0, "int64")), k)
-
-    return te.compute([*shape, length + 1], total, name)

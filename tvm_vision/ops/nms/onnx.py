@@ -12,6 +12,7 @@ from tvm import te, tirx
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Inputs, Let, Results, Schedule, register
 from tvm_vision.language.expr import Expr, cast, clamp, product, select
+from tvm_vision.language.prefix_sums import PrefixSums
 from tvm_vision.language.search import partition_point
 from tvm_vision.language.tabulate import Tabulate
 
@@ -20,9 +21,6 @@ from ..sort.keys import passes
 from .greedy import Suppress, SuppressClasses
 from .interchange import ordered_corners
 from .labels import no_score
-
-_QUICK_STEPS = 4096
-"""A CPU takes about as long for so many rows as it takes to wake a thread."""
 
 
 @register
@@ -90,14 +88,7 @@ def _score_threshold(inputs: Inputs) -> Expr:
 
 def _row_starts(schedule: Schedule, batch: Expr, classes: Expr, count: Callable[[Expr, Expr], Expr]) -> Results:
     """Exclusive prefix sums of the counts: of the classes within each image, and then of the images."""
-    with ir.Program("class_starts") as program:
-        class_starts = program.array("class_starts", (batch, classes + 1), "int32")
-        for b in schedule.each(batch, is_small=batch * classes < _QUICK_STEPS):
-            start = ir.variable(0)
-            for c in ir.loop(classes):
-                class_starts[b, c] = start.value
-                start.value += count(b, c)
-            class_starts[b, classes] = start.value
+    class_starts = schedule(PrefixSums("class_starts", batch, classes, count))
     with ir.Program("image_starts") as program:
         image_starts = program.array("image_starts", (batch,), "int32")
         total = program.array("count", (1,), "int32")
@@ -105,6 +96,6 @@ def _row_starts(schedule: Schedule, batch: Expr, classes: Expr, count: Callable[
             start = ir.variable(0)
             for b in ir.loop(batch):
                 image_starts[b] = start.value
-                start.value += class_starts.tensor[b, classes]
+                start.value += class_starts[b, classes]
             total[0] = start.value
-    return {"class_starts": class_starts.tensor, "image_starts": image_starts.tensor, "count": total.tensor}
+    return {"class_starts": class_starts, "image_starts": image_starts.tensor, "count": total.tensor}
