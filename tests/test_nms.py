@@ -160,6 +160,14 @@ def test_multiclass(on, rng, options):
     on.check("multiclass_nms", boxes, values, 0.5, **options)
 
 
+@pytest.mark.parametrize(("n", "classes", "threshold"), [(70, 150, None), (420, 3, 0.8), (0, 3, None), (5, 0, None)])
+def test_only_the_best_class_of_a_box_competes(on, rng, n, classes, threshold):
+    boxes, values = np.stack([clustered_boxes(rng, n, 2) for _ in range(2)]), scores(rng, 2, n, classes).round(2)
+    values[rng.random(values.shape) < 0.05] = NAN
+    values[1, :40] = NAN
+    on.check("multiclass_nms", boxes, values, 0.5, score_threshold=threshold, multi_label=False)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_classes_with_about_as_many_candidates_as_a_warp_has_lanes(on, rng, dtype):
     """They overlap and tie, and lie far apart among the boxes."""

@@ -11,6 +11,7 @@ If giving every block the capacity for all of a class's boxes would take too muc
 smaller capacity are left to a third launch, with fewer owners.
 """
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
@@ -27,7 +28,7 @@ from ..primitives.launch import WARP, Block, kernel
 from ..primitives.work_sharing import JobBoard, JobCounters
 from ..schedule import CudaSchedule
 from .crowded_class import ClassArrays, CrowdedClass
-from .marks import mark
+from .marks import Put, mark
 from .medium_class import BlockGreedy, ClassCandidates
 from .small_class import SmallClasses
 
@@ -71,6 +72,12 @@ class PerClassNmsConfig:
 
 @CudaSchedule.program(SuppressClasses)
 def suppress_classes(request: SuppressClasses, schedule: CudaSchedule) -> Survivors:
+    classes_per_warp = schedule.config(PerClassNmsConfig).classes_per_warp
+    return suppress_marked(request, schedule, lambda put: mark(request, put, classes_per_warp))
+
+
+def suppress_marked(request: SuppressClasses, schedule: CudaSchedule, mark_all: Callable[[Put], None]) -> Survivors:
+    """`mark_all` is the first launch, which alone decides what is a candidate."""
     config = schedule.config(PerClassNmsConfig)
     batch, n, classes = request.scores.shape
     threads = config.tile.threads
@@ -95,7 +102,7 @@ def suppress_classes(request: SuppressClasses, schedule: CudaSchedule) -> Surviv
             with ir.when(word == 0):
                 counters.reset(b * classes + c)
 
-        mark(request, put_marks, config.classes_per_warp)
+        mark_all(put_marks)
         request = attrs.evolve(request, limit=ir.host_let(request.limit))
         n, slots, max_owners = map(ir.host_let, (n, slots, max_owners))
         small = ir.host_let(tirx.min(n, slots // tirx.max(max_owners, 1)))

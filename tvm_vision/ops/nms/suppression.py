@@ -3,7 +3,7 @@
 import attrs
 from tvm import te, tirx
 
-from tvm_vision.language.definition import Inputs, Results, Schedule, register
+from tvm_vision.language.definition import Inputs, Request, Results, Schedule, register
 from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, select
 from tvm_vision.options import box_columns
 
@@ -40,6 +40,19 @@ class Selection:
         return SuppressClasses(boxes, scores, self.score_threshold, self.overlap, limit, score_bound, classes_last)
 
 
+@attrs.frozen(eq=False)
+class SuppressBestClasses(Request[Survivors]):
+    """`suppress`, where a box is a candidate only in its best class. Both requests are on the same scores."""
+
+    best: BestClass
+    suppress: SuppressClasses
+
+    def compute(self, schedule: Schedule) -> Survivors:
+        best, labels = schedule(self.best)
+        scores = in_one_class(best, labels, self.best.scores.shape[2])
+        return schedule(attrs.evolve(self.suppress, scores=scores, score_bound=best))
+
+
 def detect(
     schedule: Schedule,
     selection: Selection,
@@ -58,24 +71,24 @@ def detect(
     If `reported` is given, the result holds those boxes, such as the same ones in the original image's pixels.
     """
     labels = None
-    if class_agnostic or not multi_label:
-        classes_last = False
-        best, chosen = schedule(BestClass(scores, selection.score_threshold, score_bound, selection.classes))
-        if class_agnostic:
-            scores = te.compute((*best.shape, 1), lambda b, n, _: best[b, n], "best")
-            labels = chosen
-            score_bound = None
-            boxes = boxes if boxes.ndim == 3 else _of_class(boxes, chosen)
-        else:
-            scores = in_one_class(best, chosen, scores.shape[2])
-            score_bound = best
-    elif selection.classes is not None:
+    best_class = BestClass(scores, selection.score_threshold, score_bound, selection.classes)
+    if class_agnostic:
+        best, labels = schedule(best_class)
+        scores = te.compute((*best.shape, 1), lambda b, n, _: best[b, n], "best")
+        boxes = boxes if boxes.ndim == 3 else _of_class(boxes, labels)
+    elif not multi_label and boxes.ndim == 4:
+        scores = in_one_class(*schedule(best_class), scores.shape[2])
+    elif multi_label and selection.classes is not None:
         scores = mask_unlisted(scores, selection.classes)
-    if boxes.ndim == 3:
+    if boxes.ndim == 4:
+        survivors = suppress_own_boxes(schedule, selection, boxes, scores)
+    elif class_agnostic:
+        survivors = schedule(selection.request(boxes, scores))
+    elif multi_label:
         request = selection.request(boxes, scores, score_bound, classes_last)
         survivors = schedule(attrs.evolve(request, is_transposed=is_transposed))
     else:
-        survivors = suppress_own_boxes(schedule, selection, boxes, scores)
+        survivors = schedule(SuppressBestClasses(best_class, selection.request(boxes, scores)))
     reported = boxes if reported is None else reported
     return schedule(MergeClasses(survivors, reported, scores, selection.max_output, labels))
 
