@@ -60,9 +60,9 @@ def in_place(backend, operator, *arguments):
 
 
 @pytest.mark.parametrize("aligned", [False, True])
-@pytest.mark.parametrize("ratio", [-1, 1, 2, 3])
-def test_roi_align_is_torchvisions(either, rng, ratio, aligned):
-    features = rng.standard_normal((2, 3, 24, 40), "float32")
+@pytest.mark.parametrize(("ratio", "channels"), [(-1, 3), (1, 3), (2, 3), (2, 17), (3, 3)])
+def test_roi_align_is_torchvisions(either, rng, ratio, aligned, channels):
+    features = rng.standard_normal((2, channels, 24, 40), "float32")
     boxes = np.vstack([indexed_proposals(rng, 2, 4, 160, 96), on_image(1, EDGE_BOXES)])
     if aligned and ratio < 0:  # torchvision sizes a table by a negative number of samples.
         boxes = boxes[(boxes[:, 3:] >= boxes[:, 1:3]).all(1)]
@@ -88,6 +88,7 @@ def test_multiscale_roi_align_is_torchvisions(either, rng, strides, scale):
     ("channels", "size", "ratio"),
     [
         *[(131, 7, 2), (33, 14, 2), (65, (1, 2), 0), (17, (19, 1), 0), (18, (2, 35), 0), (17, 2, 9), (17, 8, 1)],
+        *[(8, (8, 17), 2), (16, (21, 1), 2), (6, 3, 2)],
         *[(3, (19, 1), 0), (2, (2, 35), 0), (5, 2, 9), (1, 8, 1), (4, (3, 4), 0), (1, 1, 70), (7, (5, 6), 0)],
     ],
 )
@@ -154,6 +155,7 @@ def test_float16_features_with_a_list_of_float32_boxes(once, rng, layout):
     boxes = [proposals(rng, n, 160, 96) for n in (2, 0, 3)]
     assert in_place(once, "roi_align", features, boxes, 3, 1 / 8).shape == (5, 64, 3, 3)
     in_place(once, "roi_align", features[:, :3], boxes, 3, 1 / 8)
+    in_place(once, "roi_align", features, boxes, 3, 1 / 8, 2)
     with pytest.raises(ValueError, match="boxes: expected a list for at most 2 images, got 3"):
         once.roi_align(features[:2], boxes, 3)
 
@@ -175,9 +177,9 @@ def test_float64_features_with_one_images_integer_boxes(once, emulate, rng, layo
     if once.name.startswith("emulator"):
         emulate("shuffled", "sm_75")  # It has the least shared memory.
     features, boxes = layout(rng.standard_normal((1, channels, 24, 40))), EDGE_BOXES.astype("int64")
-    expected = torchvision.ops.roi_align(torch.tensor(features), [torch.tensor(boxes).double()], 4, 0.3).numpy()
-    for given in (boxes, [boxes]):
-        assert_same(once.roi_align(features, given, 4, 0.3), expected, 1e-13)
+    for given, ratio in ((boxes, -1), ([boxes], 2)):
+        expected = torchvision.ops.roi_align(torch.tensor(features), [torch.tensor(boxes).double()], 4, 0.3, ratio)
+        assert_same(once.roi_align(features, given, 4, 0.3, ratio), expected.numpy(), 1e-13)
 
 
 def test_empty_input(once):

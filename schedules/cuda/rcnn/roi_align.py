@@ -10,6 +10,7 @@ Either way, a thread has the loads of four row terms in flight, in several chann
 boxes read the same cells, so blocks are ordered by channel first, and concurrent ones hit in the cache.
 
 With few channels, or with terms that would take too much scratch memory, `fused_roi_align.py` does the work instead.
+NCHW features with a sampling ratio of 2 go to `direct_roi_align.py`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,7 @@ from ..primitives.launch import WARP, Block, kernel
 from ..primitives.memory import load_readonly
 from ..primitives.warp import ballot, shuffle_xor, sync_warp
 from ..schedule import CudaSchedule
+from .direct_roi_align import pool_direct, suits_direct
 from .fused_roi_align import pool_fused
 
 _QUAD = 4
@@ -75,8 +77,10 @@ def pool_rois(request: PoolRois, schedule: CudaSchedule) -> te.Tensor:
     config = schedule.config(RoiAlignConfig)
     strides = request.pyramid.levels[0].strides
     boxes, channels, *_ = request.shape
-    max_slots = select(channels <= config.max_fused_channels, 0, allowed_terms(request))
+    has_few_channels = channels <= config.max_fused_channels
     is_channels_last = strides.channel < strides.column
+    is_direct = tirx.all(suits_direct(request, schedule), tirx.Not(tirx.any(is_channels_last, has_few_channels)))
+    max_slots = select(has_few_channels, 0, allowed_terms(request))
     is_fused = tirx.any(
         product(boxes, slots_per_box(request)) > product(max_slots),
         tirx.all(is_channels_last, channels <= 2 * config.max_fused_channels),
@@ -84,6 +88,8 @@ def pool_rois(request: PoolRois, schedule: CudaSchedule) -> te.Tensor:
     with ir.Program("roi_align") as program:
         pooled = program.array("pooled", request.shape, request.dtype)
         with ir.cases() as case:
+            with case(ir.host_let(is_direct)):
+                pool_direct(request, pooled, schedule)
             with case(ir.host_let(is_fused)):
                 pool_fused(request, pooled, schedule)
             with case():

@@ -116,19 +116,19 @@ class PoolRois(Request[te.Tensor]):
             return found._replace(samples=ir.let(select(tirx.min(image, number) >= 0, found.samples, 0)))
 
         rows, columns = bins(box.y1, box.y2, self.size.height, height), bins(box.x1, box.x2, self.size.width, width)
-        return Roi(rows, columns, Strides(*strides), self._advance(address, tirx.max(image, 0) * strides[0]))
+        return Roi(rows, columns, Strides(*strides), self.advance(address, tirx.max(image, 0) * strides[0]))
 
     def cells(self, address: Expr, offset: Expr) -> ir.Array:
         """A view of the features from an offset on. Pass loads to `widened`, since TVM has no bfloat16 pointers."""
         dtype = "uint16" if self.dtype == "bfloat16" else self.dtype
-        return ir.at_address("cells", self._advance(address, offset), dtype)
+        return ir.at_address("cells", self.advance(address, offset), dtype)
 
     def widened(self, cell: Expr) -> Expr:
         if self.dtype == "bfloat16":
             return tirx.reinterpret("float32", cast(cell, "uint32") << 16)
         return cast(cell, compute_type(self.dtype))
 
-    def _advance(self, address: Expr, elements: Expr) -> Expr:
+    def advance(self, address: Expr, elements: Expr) -> Expr:
         return ir.let(address + cast(ir.let(elements), "uint64") * (bits_of(self.dtype) // 8))
 
     def compute(self, schedule: Schedule) -> te.Tensor:

@@ -56,6 +56,10 @@ class Bins(NamedTuple):
         low = ir.let(tirx.min(cast(position, "int32"), last))
         return Tap(low, ir.let(tirx.min(low + 1, last)), ir.let(position - cast(low, dtype)))
 
+    def is_on_map(self, number: Expr, sample: Expr) -> Expr:
+        position = ir.let(self.position(number, sample))
+        return tirx.all(position >= -1, position <= cast(self.length, dtype_of(position)))
+
     def on_map(self, number: Expr) -> Span:
         """The range of a bin's samples that are at most one cell outside the map."""
         dtype = dtype_of(self.start)
