@@ -1,5 +1,6 @@
 """The per-box operators of two-stage detectors: RoIAlign, its backward pass, and mask pasting."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -92,7 +93,7 @@ def multiscale_roi_align(
         raise ValueError(f"features: expected a list of 1 to {_MAX_LEVELS} arrays, got {levels}")
     place = place_of(features[0], "features[0]")
     checks.detached("features", features)
-    maps, dtype = _of_one_type(place, "features", features, checks.FLOATS)
+    maps, dtype = checks.tensors(place, "features", features, checks.FLOATS)
     given, options = _boxes(place, boxes)
     _check_length("scales", scales, levels, "features")
     scalars = *_level_rule(*scales, canonical_scale, canonical_level), *_grid(output_size, sampling_ratio, aligned)
@@ -173,20 +174,6 @@ def paste_masks(masks: Detached, boxes: Array, image_wh: Size, *, threshold: flo
     )[0]
 
 
-def _of_one_type(place: Place, name: str, arrays: Sequence[Array], dtypes: Sequence[str]) -> tuple[list[Array], str]:
-    given = []
-    for label, array in zip(_labels(name), arrays, strict=False):
-        array, dtype = checks.tensor(place, label, array, dtypes)
-        given.append(array)
-        dtypes = (dtype,)
-    return given, dtype
-
-
-@functools.cache
-def _labels(name: str) -> list[str]:
-    return [f"{name}[{i}]" for i in range(_LIST_LENGTHS[-1])]
-
-
 def _boxes(place: Place, boxes: Any) -> tuple[Sequence[Any], dict[str, Any]]:
     """A module's arguments for boxes in any of their forms, and its options."""
     if not (isinstance(boxes, (list, tuple)) and boxes and hasattr(boxes[0], "shape")):
@@ -198,9 +185,9 @@ def _boxes(place: Place, boxes: Any) -> tuple[Sequence[Any], dict[str, Any]]:
         return (boxes,), {"box_dtype": dtype, "lists": 0, "padded": len(shape) == 3}
     if (count := len(boxes)) > _LIST_LENGTHS[-1]:
         raise ValueError(f"boxes: expected a list of at most {_LIST_LENGTHS[-1]} arrays, or one [K, 5], got {count}")
-    given, dtype = _of_one_type(place, "boxes", boxes, checks.NUMBERS)
-    length = next(n for n in _LIST_LENGTHS if n >= count)
-    return (*given, *given[:1] * (length - count), count), {"box_dtype": dtype, "lists": length, "padded": False}
+    given, dtype = checks.tensors(place, "boxes", boxes, checks.NUMBERS)
+    length = _LIST_LENGTHS[bisect.bisect_left(_LIST_LENGTHS, count)]
+    return (*given, *[given[0]] * (length - count), count), {"box_dtype": dtype, "lists": length, "padded": False}
 
 
 def _grid(size: Any, sampling_ratio: Any, aligned: Any) -> tuple[int, int, int, bool]:
