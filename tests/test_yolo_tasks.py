@@ -34,11 +34,13 @@ def test_prototype_masks_of_any_size(on, rng, planes, cells, size):
     on.check("prototype_masks", *mask_inputs(rng, planes, cells, size), size)
 
 
-def test_small_masks_share_tiles_but_not_values_that_are_not_finite(on, rng):
-    coefficients, planes, boxes = mask_inputs(rng, 3, (35, 18), (60, 25), count=35)
-    coefficients[3, 2], planes[2, 7, 15], boxes[16:32] = np.nan, np.inf, 0
+@pytest.mark.parametrize("size", [(60, 25), (35, 18)])
+def test_small_masks_share_tiles_but_not_values_that_are_not_finite(on, rng, size):
+    coefficients, planes, boxes = mask_inputs(rng, 3, (35, 18), size, count=43)
+    coefficients[3, 2], boxes[20:40], boxes[1:4] = np.nan, 0, boxes[0]
+    planes[2, [7, 15, 17, 3, 17], [15, 30, 4, 34, 34]] = np.inf
     with np.errstate(invalid="ignore"):
-        assert on.check("prototype_masks", coefficients, planes, boxes, (60, 25))[32:].any()
+        assert on.check("prototype_masks", coefficients, planes, boxes, size)[40:].any()
 
 
 def test_prototype_masks_against_pytorch(either, rng):

@@ -1,8 +1,8 @@
 """Prototype masks that are about as small as their prototypes, where the linear combination is most of the work.
 
-A block takes a tile of 16 x 16 cells for a group of one image's masks. Each thread keeps one cell's prototypes in
-registers, and computes its logit in each mask whose box meets the tile, so the group shares every load. The block then
-writes the pixels that lie between its cells. For that, neighboring tiles overlap by one cell.
+A block takes a tile of 16 x 16 cells for a group of one image's masks. Each thread keeps its cells' prototypes in
+registers, and computes their logits in each mask whose box meets the tile, so the group shares every load. The block
+then writes the pixels that lie between its cells. For that, neighboring tiles overlap by one cell.
 """
 
 import math
@@ -26,16 +26,20 @@ from ..schedule import CudaSchedule
 _SIDE = 16
 _STEP = _SIDE - 1
 _PROTOTYPE_BITS = 32 * 32
-"""A thread holds 32 registers of prototypes at a time."""
+"""A thread holds 32 registers of prototypes for each cell at a time."""
+_MAX_UNSCALED = 1 << 22
+"""Up to here, float32 holds the center of every pixel exactly."""
 
 
 @attrs.frozen
 class MaskTilesConfig:
-    masks: int = 16
+    masks: int = 20
     """The masks of a group."""
-    resident: int = 4
+    threads: int = 128
+    """They share the 256 cells of a tile."""
+    resident: int = 5
 
-    search_space: ClassVar = {"masks": (8, 12, 16, 26), "resident": (3, 4)}
+    search_space: ClassVar = {"masks": (8, 12, 16, 20, 26), "threads": (128, 256), "resident": (3, 4, 5)}
 
 
 def draw_tiles(request: Masks, result: ir.Array, placement: tuple[Pair, Pair], schedule: CudaSchedule) -> None:
@@ -44,13 +48,20 @@ def draw_tiles(request: Masks, result: ir.Array, placement: tuple[Pair, Pair], s
     *_, height, width = request.prototypes.shape
     extents = tirx.ceildiv(count, config.masks), tirx.ceildiv(height, _STEP), tirx.ceildiv(width, _STEP)
     grid = [*batch, *map(ir.host_let, extents)]
-    with kernel(math.prod(grid), _SIDE * _SIDE, config.resident) as block:
+    is_same_size = tirx.all(request.size.width == width, request.size.height == height)
+    is_unscaled = ir.host_let(tirx.all(request.crops_logits, is_same_size, tirx.max(width, height) <= _MAX_UNSCALED))
+    with kernel(math.prod(grid), config.threads, config.resident) as block:
         *image, group, y, x = map(ir.let, unravel(block.index, grid))
         masks = Span(ir.let(group * config.masks), ir.let(tirx.min(group * config.masks + config.masks, count)))
         tile = _Tile(block, request, config.masks, image, masks, Pair(ir.let(x * _STEP), ir.let(y * _STEP)))
-        tile.locate(placement)
+        tile.locate(placement, is_unscaled)
         tile.combine()
-        tile.draw(result)
+        with ir.cases() as case:
+            if request.crops_logits:
+                with case(is_unscaled):
+                    tile.draw_unscaled(result)
+            with case():
+                tile.draw(result)
 
 
 class _Tile:
@@ -65,6 +76,8 @@ class _Tile:
         self._masks = masks
         self._origin = origin
         self._dtype = dtype_of(request.boxes)
+        self._cells = [ir.let(first + block.thread) for first in range(0, _SIDE * _SIDE, block.threads)]
+        """The thread's cells, numbered within the tile."""
         self._chunk = _PROTOTYPE_BITS // bits_of(self._dtype)
         self._coefficients = block.shared("coefficients", (capacity, self._chunk), self._dtype)
         self._logits = block.shared("tile_logits", (capacity, _SIDE * _SIDE), self._dtype)
@@ -76,7 +89,7 @@ class _Tile:
         self._meeting = block.shared("meeting", 1, "uint32")
         """A bit for each mask whose box has some of the tile's pixels."""
 
-    def locate(self, placement: tuple[Pair, Pair]) -> None:
+    def locate(self, placement: tuple[Pair, Pair], is_unscaled: Expr) -> None:
         """One warp finds the geometry for all. A lane reads a mask's box, and searches for an edge of the tile."""
         block, request = self._block, self._request
         lane = block.lane
@@ -86,7 +99,9 @@ class _Tile:
             choices = [(self._origin[k], request.size[k], *axes[k][:3]) for k in range(2)]
             origin, size, *mapping = ir.choose(lane // 2 % 2, choices)
             searched = axes[0]._replace(length=mapping[0], scale=mapping[1], shift=mapping[2])
-            edge = partition_point(0, size, lambda i: searched.tap(i).low < origin + lane % 2 * _STEP)
+            cell = ir.let(origin + lane % 2 * _STEP)
+            bounds = select(is_unscaled, tirx.min(cell, size), 0), select(is_unscaled, tirx.min(cell, size), size)
+            edge = partition_point(*bounds, lambda i: searched.tap(i).low < cell)
             meets = lane < self._masks.size
             for k, axis in enumerate(axes):
                 own = Span(shuffle(edge, 2 * k), shuffle(edge, 2 * k + 1))
@@ -106,20 +121,23 @@ class _Tile:
         """Computes the logits. The last chunk of prototypes is padded with zeros, which change no sum."""
         block = self._block
         planes = self._request.prototypes.shape[-3]
-        cell = ir.let(self._origin[0] + block.thread % _SIDE), ir.let(self._origin[1] + block.thread // _SIDE)
+        points = [self._point(cell) for cell in self._cells]
         meeting = ir.let(self._meeting[0])
         for first in ir.loop(0, select(meeting != 0, tirx.max(planes, 1), 0), self._chunk):
-            prototypes = self._load_prototypes(first, *cell)
+            prototypes = [self._load_prototypes(first, *point) for point in points]
             self._load_coefficients(first, meeting)
             block.sync()
             for m in ir.loop(self._masks.size):
                 with ir.when(_has_bit(meeting, m)):
-                    total = ir.variable(0, self._dtype)
+                    totals = [ir.variable(0, self._dtype) for _ in points]
                     with ir.when(first > 0):
-                        total.value = self._logits[m, block.thread]
+                        for total, cell in zip(totals, self._cells, strict=True):
+                            total.value = self._logits[m, cell]
                     for p in ir.unroll(self._chunk):
-                        total.value += self._coefficients[m, p] * prototypes[p]
-                    self._logits[m, block.thread] = select(_holds(self._box_cells, m, cell), total.value, 0)
+                        for total, own in zip(totals, prototypes, strict=True):
+                            total.value += self._coefficients[m, p] * own[p]
+                    for total, cell, point in zip(totals, self._cells, points, strict=True):
+                        self._logits[m, cell] = select(_holds(self._box_cells, m, point), total.value, 0)
             block.sync()
 
     def draw(self, result: ir.Array) -> None:
@@ -138,6 +156,35 @@ class _Tile:
                     is_set.value = tirx.all(_holds(self._box_pixels, m, (x, y)), logit > 0)
                 with ir.when(m < self._masks.size):
                     result[*self._image, self._masks.first + m, y, x] = is_set.value
+
+    def draw_unscaled(self, result: ir.Array) -> None:
+        """Each pixel is a cell. Its three neighbors have a weight of 0, so they matter only if they are not finite."""
+        *_, height, width = self._request.prototypes.shape
+        meeting = ir.let(self._meeting[0])
+        not_finite = self._block.shared("not_finite", _SIDE * _SIDE, "uint32")
+        signs = []
+        for cell in self._cells:
+            positive, finite = ir.variable(0, "uint32"), ir.variable(0, "uint32")
+            for m in range(self._logits.shape[0]):
+                logit = ir.let(self._logits[m, cell])
+                positive.value |= cast(logit > 0, "uint32") << m
+                finite.value |= cast(tirx.abs(logit) < cast(math.inf, self._dtype), "uint32") << m
+            not_finite[cell] = ~finite.value
+            signs.append(positive.value)
+        self._block.sync()
+        for cell, sign in zip(self._cells, signs, strict=True):
+            x, y = self._point(cell)
+            with ir.when(tirx.all(cell % _SIDE < _STEP, cell // _SIDE < _STEP, x < width, y < height)):
+                right, down = ir.let(cast(x + 1 < width, "int32")), ir.let(select(y + 1 < height, _SIDE, 0))
+                spoiled = not_finite[cell + right] | not_finite[cell + down] | not_finite[cell + right + down]
+                is_set = ir.let(sign & meeting & ~spoiled)
+                first = ir.let(ir.address(result[*self._image, self._masks.first, y, x]))
+                pixels = ir.at_address("pixels", first, "int8")
+                for m in ir.loop(self._masks.size):
+                    pixels[m * (height * width)] = _has_bit(is_set, m)
+
+    def _point(self, cell: Expr) -> tuple[Expr, Expr]:
+        return ir.let(self._origin[0] + cell % _SIDE), ir.let(self._origin[1] + cell // _SIDE)
 
     def _load_prototypes(self, first: Expr, x: Expr, y: Expr) -> ir.Array:
         given = self._request.prototypes
