@@ -74,6 +74,8 @@ class BestClass(Request[tuple[te.Tensor, te.Tensor]]):
     threshold: Expr
     score_bound: te.Tensor | None = None
     classes_kept: te.Tensor | None = None
+    classes_last: Expr = False
+    """A hint, perhaps known only at run time, that a box's scores are contiguous in memory."""
 
     def arrays(self, program: ir.Program) -> tuple[ir.Array, ir.Array]:
         shape = self.scores.shape[:2]

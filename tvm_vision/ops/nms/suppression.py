@@ -71,7 +71,8 @@ def detect(
     If `reported` is given, the result holds those boxes, such as the same ones in the original image's pixels.
     """
     labels = None
-    best_class = BestClass(scores, selection.score_threshold, score_bound, selection.classes)
+    by_box = classes_last and tirx.Not(is_transposed)
+    best_class = BestClass(scores, selection.score_threshold, score_bound, selection.classes, by_box)
     if class_agnostic:
         best, labels = schedule(best_class)
         scores = te.compute((*best.shape, 1), lambda b, n, _: best[b, n], "best")

@@ -168,9 +168,8 @@ def yolox_detect(
 
     boxes = corners(te.compute((batch, n, 4), decoded, "decoded"), "cxcywh", compute_dtype)
     scores = te.compute((batch, n, _class_count(inputs, channels - FIRST_CLASS, has_num_classes)), score, "scores")
-    return detect(
-        schedule, selection, boxes, scores, class_agnostic, multi_label, reported=placement.undo(boxes, compute_dtype)
-    )
+    reported = placement.undo(boxes, compute_dtype)
+    return detect(schedule, selection, boxes, scores, class_agnostic, multi_label, reported=reported, classes_last=True)
 
 
 @register
