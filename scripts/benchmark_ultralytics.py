@@ -71,9 +71,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("image")
     parser.add_argument("--half", action="store_true")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="PyTorch's, on the CPU")
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
     os.environ["YOLO_OFFLINE"] = "true"  # So it sends no analytics. It still downloads weights that it is asked for.
     from ultralytics import YOLO
 

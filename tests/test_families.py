@@ -1,5 +1,8 @@
 """The steps that the detectors share: identifying a layout, and moving images and results."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -7,7 +10,7 @@ import tvm_vision as tv
 from tests.simulated_gpu import gpu  # noqa: F401
 from tests.yolo_models import BOX, POINTS, R, final, planted
 from tvm_vision.detect.onnx_model.device_arrays import Stream
-from tvm_vision.families import Claims, cuda, identify, preprocess, rows_read, to_host, to_place
+from tvm_vision.families import Claims, cuda, identify, preprocess, rows_read, staging, to_host, to_place
 from tvm_vision.families.preprocessing import Rows
 from tvm_vision.families.yolo_layouts import rows_of
 
@@ -135,6 +138,7 @@ def test_no_other_rows_are_read(rng, convention):
 
 def test_frames_go_through_pinned_memory(gpu, rng):  # noqa: F811
     frames = [rng.integers(256, size=(height, height * 16 // 9, 3), dtype="uint8") for height in (1080, 1440, 900, 9)]
+    frames += frames[0][::-1], frames[1][100:1180, 33:1953], np.broadcast_to(frames[0][0], frames[0].shape)
     frames[2] = frames[2][::-1, :, ::-1]
     long_rows = rng.integers(256, size=(2, cuda.BUFFER_BYTES + 5), dtype="uint8")
     how, stream = tv.Preprocessing(), Stream(0)
@@ -145,3 +149,23 @@ def test_frames_go_through_pinned_memory(gpu, rng):  # noqa: F811
         whole = to_host(to_place([frames[3], long_rows], stream.place))
     np.testing.assert_array_equal(found, tv.letterbox(frames, (640, 640)))
     np.testing.assert_equal(whole, [frames[3], long_rows])
+
+
+@pytest.mark.parametrize("can_compile", [True, False])
+def test_threads_upload_at_once(gpu, rng, monkeypatch, tmp_path, can_compile):  # noqa: F811
+    if not can_compile:
+        monkeypatch.setattr(staging, "_helpers", functools.cache(staging._helpers.__wrapped__))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        monkeypatch.setenv("CXX", "no-such-compiler")
+    assert bool(staging._helpers()) == can_compile
+    pixels = rng.integers(256, size=(1000, 1000, 3), dtype="uint8")
+
+    def send_crops(first):
+        stream = Stream(0)
+        for side in range(first, 1000, 24):
+            with stream.current():
+                (found,) = to_host(to_place([pixels[-side:, :side]], stream.place))
+            assert np.array_equal(found, pixels[-side:, :side])
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(send_crops, (1, 8, 15)))

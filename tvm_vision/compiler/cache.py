@@ -9,8 +9,10 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tvm_vision import writing
 from tvm_vision.lifetime import garbage_collector_paused, uninterrupted
 from tvm_vision.runtime import ManifestError, Operator, load
+from tvm_vision.runtime.manifest import checksum
 
 from .sources import sources_digest
 from .targets import Target
@@ -54,6 +56,19 @@ def load_or_build(variant: Variant, target: Target, before_building: Callable[[]
         except OSError as error:
             raise _no_cache(error) from error
     return load(entry)[variant.operator]
+
+
+def cached_library(name: str, key: str, build: Callable[[Path], None]) -> Path:
+    """A shared library that `build` writes once for each key. It is named by its checksum, so damage is a miss."""
+    stem = cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    for path in stem.parent.glob(f"{stem.name}.*.so"):
+        if path.name == f"{stem.name}.{checksum(path)[:16]}.so":
+            return path
+    with writing.temporary(stem) as partial:
+        build(partial)
+        path = stem.with_name(f"{stem.name}.{checksum(partial)[:16]}.so")
+        writing.commit(partial, path)
+    return path
 
 
 def remove_abandoned_builds(held: Path | None = None) -> None:

@@ -1,11 +1,9 @@
 """Moving images to the network's device and library, and results back to the host."""
 
-import functools
 import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +11,9 @@ import numpy as np
 from tvm_vision.runtime.place import Array, ArrayPlace, dtype_name
 from tvm_vision.runtime.places import place_of
 
-from . import cuda
+from . import cuda, staging
 from .preprocessing import Rows
 
-_COPYING_THREADS = 4
-"""One thread copies at about a quarter of the speed of PCIe."""
 _ALIGNMENT = 64
 
 
@@ -38,8 +34,6 @@ def to_place(
     host image as soon as this returns, and one on the GPU once that stream has reached this point.
     """
     moved = []
-    bands: list[_Band] = []
-    band_bytes = cuda.BUFFER_BYTES // (2 if len(images) == 1 else 1)  # A single frame is shared among threads too.
     for image in images:
         source = place_of(image, "image")
         if source is place:
@@ -49,11 +43,7 @@ def to_place(
         elif source.gpu == place.gpu:
             moved.append(_from_another_library(image, source, place))
         else:
-            pixels = source.to_numpy(image)
-            moved.append(place.empty(pixels.shape, "uint8"))
-            bands += _bands(pixels, place.address(moved[-1]), rows(pixels.shape[1::-1]), band_bytes)
-    if bands:
-        _upload_all(place, bands)
+            moved.append(_uploaded(source.to_numpy(image), place, rows))
     return moved
 
 
@@ -99,35 +89,24 @@ def _from_another_library(image: Array, source: ArrayPlace, place: ArrayPlace) -
     return moved
 
 
-def _bands(pixels: np.ndarray, target: int, rows: Rows, band_bytes: int) -> Iterator[_Band]:
+def _uploaded(pixels: np.ndarray, place: ArrayPlace, rows: Callable[[tuple[int, int]], Rows]) -> Array:
+    staging.wake()
+    moved = place.empty(pixels.shape, "uint8")
+    gpu, stream = place.gpu or 0, place.stream()
+    with cuda.on_device(gpu):
+        for runs, target, pitch in _bands(pixels, place.address(moved), rows(pixels.shape[1::-1])):
+            with cuda.pinned_buffer(gpu) as buffer:
+                staging.pack(runs, buffer)
+                buffer.upload(target, pitch, runs.size // len(runs), len(runs), stream)
+    return moved
+
+
+def _bands(pixels: np.ndarray, target: int, rows: Rows) -> Iterator[_Band]:
     row_bytes = pixels[0].size
-    if rows.length * row_bytes > band_bytes:  # Such long rows are cut anywhere.
+    if rows.length * row_bytes > cuda.BUFFER_BYTES:  # Such long rows are cut anywhere.
         pixels, rows, row_bytes = pixels.reshape(-1), Rows(), 1
     runs = pixels.reshape(-1, rows.period, *pixels.shape[1:])[:, rows.first : rows.first + rows.length]
     pitch = rows.period * row_bytes
-    step = band_bytes // (rows.length * row_bytes)
+    step = cuda.BUFFER_BYTES // (rows.length * row_bytes)
     for first in range(0, len(runs), step):
         yield _Band(runs[first : first + step], target + first * pitch + rows.first * row_bytes, pitch)
-
-
-def _upload_all(place: ArrayPlace, bands: list[_Band]) -> None:
-    """The caller's thread takes the first band, while the others wake up."""
-    upload = functools.partial(_upload, place.gpu or 0, place.stream())
-    others = [_copying_threads().submit(upload, band) for band in bands[1:]]
-    try:
-        upload(bands[0])
-    finally:
-        wait(others)
-    for other in others:
-        other.result()
-
-
-def _upload(gpu: int, stream: int, band: _Band) -> None:
-    with cuda.on_device(gpu), cuda.pinned_buffer(gpu) as buffer:
-        np.copyto(np.ndarray(band.runs.shape, "uint8", buffer.bytes), band.runs)
-        buffer.upload(band.target, band.pitch, band.runs[0].size, len(band.runs), stream)
-
-
-@functools.cache
-def _copying_threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_COPYING_THREADS, "tvm_vision_upload")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from tvm_vision import writing
 from tvm_vision.compiler import cache
 from tvm_vision.compiler.settings import tuned
 from tvm_vision.compiler.targets import Target, gpu_target, parse_target
 from tvm_vision.compiler.variant import Variant
 from tvm_vision.runtime import driver
 from tvm_vision.runtime.elf import THIS_HOST
-from tvm_vision.runtime.manifest import Entry, Manifest, checksum
+from tvm_vision.runtime.manifest import Entry, Manifest
 
 from . import external_data
 from .graphs import Model, read_model
@@ -148,21 +146,14 @@ def _preload_cuda_libraries() -> None:
 
 
 def _cached_library(library: Library, targets: Sequence[Target]) -> Path:
-    """Its name ends in its checksum, so a damaged one counts as missing."""
     jobs = {v: [(_with_settings(v, target), target) for target in targets] for v in library.variants}
-    key = hashlib.sha256(repr((library, [cache.entry_folder(*job) for own in jobs.values() for job in own])).encode())
-    for header in sorted(HEADERS.glob("*.h")):
-        key.update(header.read_bytes())
-    stem = cache.cache_folder() / f"onnxruntime-{key.hexdigest()[:24]}"
-    for path in stem.parent.glob(f"{stem.name}.*.so"):
-        if path.name == f"{stem.name}.{checksum(path)[:16]}.so":
-            return path
-    modules = {variant: [_module(*job) for job in own] for variant, own in jobs.items()}
-    with writing.temporary(stem) as partial:
-        link(library, modules, partial, THIS_HOST)
-        path = stem.with_name(f"{stem.name}.{checksum(partial)[:16]}.so")
-        writing.commit(partial, path)
-    return path
+    entries = [cache.entry_folder(*job) for own in jobs.values() for job in own]
+    headers = [header.read_bytes() for header in sorted(HEADERS.glob("*.h"))]
+
+    def build(path: Path) -> None:
+        link(library, {variant: [_module(*job) for job in own] for variant, own in jobs.items()}, path, THIS_HOST)
+
+    return cache.cached_library("onnxruntime", repr((library, entries, headers)), build)
 
 
 def _with_settings(variant: Variant, target: Target) -> Variant:
