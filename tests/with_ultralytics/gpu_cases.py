@@ -68,19 +68,24 @@ def test_cupy_frames():
     assert_same(fast(cupy.asarray(frame(480, 270))), stock(frame(480, 270)))
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_both_uploads(threads):
-    """Of heights that shrink by a whole factor, only some rows are sent."""
+def test_host_frames_of_which_only_some_rows_are_sent():
+    """Those whose height shrinks by a whole factor."""
     stock, fast = pair(True)
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        for size in [(160, 96), (320, 192), (480, 270), (640, 360), (270, 480), (333, 211)]:
-            images = [frame(*size, seed) for seed in range(2)]
-            for source in (images, images[0], images[1][::-1]):
-                assert_same(fast(source), stock(source))
-    finally:
-        torch.set_num_threads(before)
+    for size in [(160, 96), (320, 192), (480, 270), (640, 360), (270, 480), (333, 211)]:
+        images = [frame(*size, seed) for seed in range(2)]
+        for source in (images, images[0], images[1][::-1]):
+            assert_same(fast(source), stock(source))
+
+
+@pytest.mark.parametrize("task", ["detect", "segment"])
+def test_a_repeated_call_takes_new_frames_and_leaves_earlier_results(task):
+    stock, fast = pair(True, task)
+    images = [frame(*size, seed) for seed, size in enumerate([(320, 192)] * 4 + [(192, 320)] * 3 + [(320, 192)] * 3)]
+    found = [fast(torch.tensor(image, device="cuda") if i % 2 else image)[0] for i, image in enumerate(images)]
+    assert_same(found, [stock(image)[0] for image in images])
+    for model in (stock, fast):
+        model.predictor.model.model.model[0].register_forward_hook(lambda layer, inputs, output: output * 0.9)
+    assert_same(fast(images[0]), stock(images[0]))
 
 
 def test_a_graph_follows_the_precision_settings():
@@ -90,4 +95,5 @@ def test_a_graph_follows_the_precision_settings():
     for _ in range(2):
         with torch.autocast("cuda"):
             assert not torch.equal(fast(image)[0].boxes.data, exact)
-        assert torch.equal(fast(image)[0].boxes.data, exact)
+        for _ in range(2):
+            assert torch.equal(fast(image)[0].boxes.data, exact)

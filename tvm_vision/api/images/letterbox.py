@@ -1,6 +1,6 @@
 """From images to a network's input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm_vision.options import CHOICES, InputChannels, Letterbox
@@ -74,6 +74,16 @@ def letterbox(
     return runner(place, "letterbox", options).run(arguments)[0]
 
 
+def color_letterbox(
+    place: Place, count: int, input_wh: Size, letterbox: Letterbox, pad: float, swap_rb: bool, scale: float, dtype: str
+) -> Callable[[Sequence[Array]], Array]:
+    """`letterbox` for lists of `count` images [H, W, 3] of a place, which only the module checks."""
+    length = _list_length(count)
+    variant = runner(place, "letterbox", {"dtype": dtype, "letterbox": letterbox, "list_length": length})
+    scalars = count, *input_wh, float(pad), swap_rb, float(scale)
+    return lambda images: variant.run((*images, *(images[0],) * (length - count), *scalars))[0]
+
+
 _Images = tuple[Place, tuple[Any, ...], int, int]
 """Where the images are, the arguments that hold them, the variant's `list_length`, and an image's channels."""
 
@@ -95,8 +105,12 @@ def _list(images: Sequence[Array]) -> _Images:
     channels = 1 if len(shape := given[0].shape) == 2 else _channel_count("images[0]", shape)
     if channels == 1:
         given = [place.reshape(image, (*image.shape, 1)) if len(image.shape) == 2 else image for image in given]
-    length = next(n for n in _LIST_LENGTHS if n >= count)
+    length = _list_length(count)
     return place, (*given, *given[:1] * (length - count), count), length, channels
+
+
+def _list_length(count: int) -> int:
+    return next(n for n in _LIST_LENGTHS if n >= count)
 
 
 def _channel_count(name: str, shape: Sequence[Any]) -> int:

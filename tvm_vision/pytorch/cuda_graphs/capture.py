@@ -53,13 +53,13 @@ class Graph:
                 raise
 
     def replay(self, inputs: Sequence[torch.Tensor]) -> Tensors:
-        """On the current stream. The results are copies, which later replays leave alone."""
+        """On the current stream. The results are the graph's own, which the next replay in its pool may overwrite."""
         with torch.inference_mode():
             for own, tensor in zip(self._inputs, inputs, strict=True):
                 own.copy_(tensor)
             with _LAUNCHING:
                 self._graph.replay()
-        return {name: tensor.clone() for name, tensor in self._results.items()}
+        return self._results
 
     def release(self) -> None:
         """Destroys the graph now, even if a traceback still refers to it."""

@@ -1,7 +1,7 @@
 """A bounded cache of one model's CUDA graphs.
 
-They share one memory pool. That is safe because they run one at a time, and a graph's results are copied out before the
-next one starts.
+They share one memory pool. That is safe because they run one at a time, and a graph's results are copied out or used up
+before the next one starts.
 """
 
 import sys
@@ -59,6 +59,18 @@ class Graphs:
                     results = self._pool.capture((key, precision), function, inputs, layers)
             return results
 
+    def repeat(self, inputs: Sequence[torch.Tensor], layers: Sequence[torch.nn.Module]) -> Tensors | None:
+        """Replays the last `run`'s graph with the least delay, or gives None if `run` would not take that graph now.
+
+        It is for a caller that has the graphs to itself, and has synchronized since they last ran. The inputs
+        have that run's shapes and types. The results are the graph's own, and last until the next replay.
+        """
+        if not (self._pool and self._pool.entries):
+            return None
+        results = self._pool.repeat(inputs)
+        is_current = _precision() == self._last_precision and self._pool.serves(self._pool.device, layers)
+        return results if is_current else None
+
     def _replay(self, key: Hashable, inputs: Sequence[torch.Tensor]) -> Tensors | None:
         return self._pool.replay((key, self._last_precision), inputs) if self._pool else None
 
@@ -69,7 +81,7 @@ class _Pool:
     def __init__(self, device: int, capacity: int) -> None:
         self.entries: OrderedDict[Hashable, tuple[Graph, Snapshot]] = OrderedDict()
         """Each graph has a snapshot of its own, because a layer may replace the tensors that it caches for a shape."""
-        self._device = device
+        self.device = device
         self._capacity = capacity
         self._latest: Snapshot | None = None
         self._last_replay = torch.cuda.Event()
@@ -78,10 +90,10 @@ class _Pool:
     def __del__(self) -> None:
         if not sys.is_finalizing() and hasattr(self, "_stream"):
             self._shrink(0)
-            _idle_streams[self._device].append(self._stream)
+            _idle_streams[self.device].append(self._stream)
 
     def serves(self, device: int, layers: Sequence[torch.nn.Module]) -> bool:
-        return device == self._device and self._latest is not None and self._latest.matches(layers)
+        return device == self.device and self._latest is not None and self._latest.matches(layers)
 
     def capture(
         self, key: Hashable, function: Function, inputs: Sequence[torch.Tensor], layers: Sequence[torch.nn.Module]
@@ -102,14 +114,21 @@ class _Pool:
         self.entries.move_to_end(key)
         return results
 
-    def _in_turn(self, graph: Graph, inputs: Sequence[torch.Tensor]) -> Tensors:
-        """Replays a graph after the last replay, on whichever stream that was."""
-        if not self._last_replay.query():
-            self._last_replay.wait(torch.cuda.current_stream(self._device))
+    def repeat(self, inputs: Sequence[torch.Tensor]) -> Tensors:
+        graph, _ = next(reversed(self.entries.values()))
         try:
             return graph.replay(inputs)
         finally:
-            self._last_replay.record(torch.cuda.current_stream(self._device))
+            self._last_replay.record(torch.cuda.current_stream(self.device))
+
+    def _in_turn(self, graph: Graph, inputs: Sequence[torch.Tensor]) -> Tensors:
+        """Replays a graph after the last replay, on whichever stream that was. The results are copies."""
+        if not self._last_replay.query():
+            self._last_replay.wait(torch.cuda.current_stream(self.device))
+        try:
+            return {name: tensor.clone() for name, tensor in graph.replay(inputs).items()}
+        finally:
+            self._last_replay.record(torch.cuda.current_stream(self.device))
 
     def _shrink(self, size: int) -> None:
         while len(self.entries) > size:

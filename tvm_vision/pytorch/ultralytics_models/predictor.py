@@ -1,13 +1,15 @@
 """Our steps in the hooks of Ultralytics' predictor. Its own loop loads sources, runs callbacks, logs and saves.
 
 Only the layers are in a CUDA graph, so frames of any size and any thresholds share it. NMS is launched while the layers
-run, and the host then waits for the counts.
+run, and the host then waits for the counts. The GPU is idle until the graph's launch, so a call that repeats the last
+one with new frames does all it can after that.
 """
 
 import functools
 import operator
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +24,8 @@ from tvm_vision.runtime.places import place_of
 from ..cuda_graphs import Graphs, Tensors
 from .frames import as_source, frames_of, paths_of
 from .geometry import Size, rectangular_input, way_back
-from .inputs import network_input, preprocessing
-from .results import Selected, add_masks, add_rows, drop_empty_masks, empty_results
+from .inputs import Letterboxing, preprocessing
+from .results import Selected, add_masks, drop_empty_masks, padded_results, trim
 from .rows import class_numbers, named_outputs, select_rows
 
 _HOST = torch.device("cpu")
@@ -34,6 +36,15 @@ _WAYS_BACK = 8
 _COMPARABLE = type(None), bool, int, float, str, list, tuple, torch.device
 
 
+class _Repeat(NamedTuple):
+    """What a finished call without the loop leaves for one with frames of the same shapes."""
+
+    shapes: list[Any]
+    letterbox: Callable[[list[Array]], torch.Tensor]
+    graphs: Graphs | None
+    """Those whose last replay was that call's."""
+
+
 class Predictor(DetectionPredictor):
     device: torch.device
     request: Any = None
@@ -42,6 +53,7 @@ class Predictor(DetectionPredictor):
     """What Ultralytics made of that."""
     _idle_callbacks: list[list[Any]] | None = None
     """Its callbacks, if the loop has run with those settings and had nothing to do but the three steps."""
+    _repeat: _Repeat | None = None
 
     def __init__(self, task: str, max_graphs: int, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -56,7 +68,7 @@ class Predictor(DetectionPredictor):
         self.request = [(name, kind, _own(value)) for name, kind, value in request] if is_comparable else None
         self.settings = {name: _own(value) for name, value in vars(self.args).items()}
         self.args.__dict__.update(self.settings)
-        self._idle_callbacks = None
+        self._idle_callbacks = self._repeat = None
 
     def setup_model(self, model: Any, verbose: bool = True) -> None:
         """It keeps what each call needs of the backend, whose attributes are slow to read."""
@@ -86,6 +98,7 @@ class Predictor(DetectionPredictor):
             raise ValueError(f"device: expected a CUDA device with cuda_graph, got {self._device}")
         super().setup_source(as_source(source, self._channels), stride or self._stride)
         self.device = _HOST
+        self._repeat = None
         callbacks = [list(self.callbacks.get(event, ())) for event in _EVENTS]
         is_busy = any(getattr(self.args, name) for name in _LOOP_SETTINGS) or not all(map(_are_built_in, callbacks))
         is_remembered = all(map(operator.is_, vars(self.args).values(), self.settings.values()))
@@ -101,16 +114,23 @@ class Predictor(DetectionPredictor):
         is_idle = list(map(self.callbacks.get, _EVENTS)) == self._idle_callbacks
         if not (is_idle and self._takes_frames and (frames := frames_of(source, self._channels))):
             return None
+        shapes = [frame.shape for frame in frames]
+        repeat = self._repeat if self._repeat and self._repeat.shapes == shapes else None
+        self._repeat = None
+        pixels = repeat.letterbox(frames) if repeat else self._letterboxing(frames)(frames)
+        launch = time.perf_counter()
+        outputs = repeat.graphs.repeat((pixels,), self._layers) if repeat and repeat.graphs else None
         with torch.inference_mode():
-            pixels = self._letterboxed(frames)
-            launch = time.perf_counter()
-            outputs = self._outputs(pixels)
+            outputs = outputs or self._outputs(pixels)
             self.batch = paths_of(frames), frames, [""] * len(frames)
             selected = self._select(pixels, self.args.iou, **outputs)
-            self.results = results = empty_results(frames, self.batch[0], self.model.names)
+            self.results = results = padded_results(frames, self.batch[0], self.model.names, selected, self._layout)
+            graphs = self._graphs if self._uses_graphs() else None
+            repeat = repeat or _Repeat(shapes, self._letterboxing(frames).prepared(len(frames)), graphs)
             counts = selected.rows.count.tolist()
             arrival = time.perf_counter()
-            self._fill(results, selected, counts)
+            self._finish(results, selected, counts)
+        self._repeat = repeat
         share = 1000 / len(frames)
         self.speed = {
             "preprocess": (launch - start) * share,
@@ -125,7 +145,7 @@ class Predictor(DetectionPredictor):
         """Tensors are inputs already. Float and multispectral images are not ones that `letterbox` takes."""
         if isinstance(im, torch.Tensor) or not self._takes_frames or any(map(_is_float, im)):
             return super().preprocess(im)
-        return self._letterboxed(im)
+        return self._letterboxing(im)(im)
 
     def inference(self, im: torch.Tensor) -> Any:
         """With NMS, and it synchronizes, so that the time it takes is the GPU's."""
@@ -141,21 +161,25 @@ class Predictor(DetectionPredictor):
             preds = self._select(img, self.args.iou if iou is None else iou, **named_outputs(preds, self._task))
         if isinstance(orig_imgs, torch.Tensor):
             orig_imgs = convert_torch2numpy_batch(orig_imgs)[..., ::-1]
-        results = empty_results(orig_imgs, self.batch[0], self.model.names)
-        self._fill(results, preds, preds.rows.count.tolist())
+        results = padded_results(orig_imgs, self.batch[0], self.model.names, preds, self._layout)
+        self._finish(results, preds, preds.rows.count.tolist())
         return results
 
-    def _letterboxed(self, images: list[Array]) -> torch.Tensor:
+    def _letterboxing(self, images: list[Array]) -> Letterboxing:
         input_wh = self.imgsz[1], self.imgsz[0]
         is_filled = False
         if self.args.rect and self._takes_any_size and len(sizes := set(map(_size, images))) == 1:
             input_wh, is_filled = rectangular_input(sizes.pop(), input_wh, self._stride)
-        return network_input(images, input_wh, preprocessing(self._channels, is_filled), self._place, self._dtype)
+        return Letterboxing(input_wh, preprocessing(self._channels, is_filled), self._place, self._dtype)
 
     def _outputs(self, pixels: torch.Tensor) -> Tensors:
-        if self._graphs is None or self.args.augment or self.args.visualize or self._tracks_by_features():
+        self._repeat = None
+        if self._graphs is None or not self._uses_graphs():
             return named_outputs(super().inference(pixels), self._task)
         return self._graphs.run(None, self._network, (pixels,), self._layers)
+
+    def _uses_graphs(self) -> bool:
+        return self._graphs is not None and not (self.args.augment or self.args.visualize or self._tracks_by_features())
 
     def _tracks_by_features(self) -> bool:
         """A tracker's re-identification reads the head's inputs through a hook, which a graph would not run."""
@@ -173,9 +197,9 @@ class Predictor(DetectionPredictor):
         pad, gain, low, high = self._ways_back(self._layout, rows.table.shape[2], input_wh, sizes)
         return Selected(output, prototypes, input_wh, rows, (rows.table - pad).div_(gain).clamp_(low, high).unbind())
 
-    def _fill(self, results: list[Results], selected: Selected, counts: list[int]) -> None:
-        for result, rows, count in zip(results, selected.image_rows, counts, strict=True):
-            add_rows(result, rows[:count], self._layout)
+    def _finish(self, results: list[Results], selected: Selected, counts: list[int]) -> None:
+        for result, count in zip(results, counts, strict=True):
+            trim(result, count)
         if self._task == "segment":
             for number, result in enumerate(results):
                 add_masks(result, selected, number, self.args.retina_masks)
@@ -186,7 +210,7 @@ class Predictor(DetectionPredictor):
         elif self._task == "segment":
             for result in results:
                 drop_empty_masks(result)
-        if self._task in ("segment", "obb"):
+        if self._task == "segment":
             self._synchronize()  # Results may be read on any stream.
 
     def _synchronize(self) -> None:

@@ -1,4 +1,4 @@
-"""Ultralytics' `Results`. They are made while the GPU works, and filled when the counts have arrived."""
+"""Ultralytics' `Results`. They are made while the GPU works, and trimmed when the counts have arrived."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,20 +28,29 @@ class Selected(NamedTuple):
     """Each image's padded rows, in its own pixels."""
 
 
-def empty_results(images: Sequence[Array], paths: Sequence[str], names: dict[int, str]) -> list[Results]:
-    return [
-        (Results if isinstance(image, np.ndarray) else FrameResults)(image, path, names)
-        for image, path in zip(images, paths, strict=True)
-    ]
+def padded_results(
+    images: Sequence[Array], paths: Sequence[str], names: dict[int, str], selected: Selected, layout: Layout
+) -> list[Results]:
+    results = []
+    for image, path, rows in zip(images, paths, selected.image_rows, strict=True):
+        results.append((Results if isinstance(image, np.ndarray) else FrameResults)(image, path, names))
+        _add_rows(results[-1], rows, layout)
+    return results
 
 
-def add_rows(result: Results, rows: torch.Tensor, layout: Layout) -> None:
+def _add_rows(result: Results, rows: torch.Tensor, layout: Layout) -> None:
     if layout.task == "obb":
         result.obb = OBB(torch.cat([rows[:, :4], rows[:, ROW_COLUMNS:], rows[:, 4:ROW_COLUMNS]], 1), result.orig_shape)
         return
     result.boxes = Boxes(rows if layout.task == "detect" else rows[:, :ROW_COLUMNS], result.orig_shape)
     if layout.task == "pose":
         result.keypoints = Keypoints(rows[:, ROW_COLUMNS:].unflatten(1, layout.keypoint_shape), result.orig_shape)
+
+
+def trim(result: Results, count: int) -> None:
+    for part in (result.boxes, result.keypoints, result.obb):
+        if part is not None:
+            part.data = part.data[:count]
 
 
 def add_masks(result: Results, selected: Selected, number: int, is_retina: bool) -> None:
