@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.backends import Backend
+from tests.emulator.kernels import without_numbers
 from tests.test_sorting import values
 from tvm_vision.compiler import nvrtc
 from tvm_vision.compiler.cuda_source import CudaSource
@@ -18,6 +19,13 @@ HALVES = [
     Variant("region", {"layout": "NHWC", "dtype": "bfloat16"}),
     Variant("region", {"activation": "softmax", "dtype": "float16"}),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _unoptimized(monkeypatch):
+    """This code never runs, and optimizing it would take three quarters of NVRTC's time."""
+    if nvrtc.find().version >= 13:
+        monkeypatch.setattr(nvrtc, "_FLAGS", (*nvrtc._FLAGS, "--Ofast-compile=max"))
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +43,6 @@ def source_for(variant, arch):
     return source
 
 
-def without_names(kernel):
-    """TVM numbers its variables through a whole module."""
-    names = {}
-    return re.sub(r"\b[A-Za-z]\w*_\d+\b", lambda name: names.setdefault(name[0], f"v{len(names)}"), kernel.text)
-
-
 def assert_compiles(code, arch):
     assert f"-arch {arch}".encode() in nvrtc.find().compile(code, arch)
 
@@ -49,7 +51,7 @@ def assert_compiles(code, arch):
 def test_every_kernel_fits_the_oldest(variant, compiled_texts):
     source = source_for(variant, OLDEST)
     assert source.kernels
-    if new := {text: k.text for k in source.kernels if (text := without_names(k)) not in compiled_texts}:
+    if new := {text: k.text for k in source.kernels if (text := without_numbers(k.text)) not in compiled_texts}:
         assert_compiles("\n".join([source.prelude, *new.values()]), OLDEST)
     compiled_texts.update(new)
 

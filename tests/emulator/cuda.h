@@ -5,8 +5,6 @@
 #include <stdint.h>
 #include <string.h>
 
-#include <utility>
-
 struct dim3 {
   unsigned x, y, z;
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -32,10 +30,8 @@ inline unsigned lane() { return current->thread.x % 32; }
 }  // namespace emulator
 #pragma GCC visibility pop
 
-#define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(...)
 #define threadIdx emulator::current->thread
 #define blockIdx emulator::current->block
 #define CUDART_INF_F INFINITY
@@ -82,12 +78,12 @@ template <class T> T __reduce_min_sync(unsigned, T value) {
 template <class T> T __ldg(const T* source) { return *source; }
 template <class T> void __stcs(T* target, T value) { *target = value; }
 template <class T> void __stwt(T* target, T value) { *target = value; }
+template <class T> T atomicExch(T* target, T value) { T old = *target; *target = value; return old; }
 template <class T> T atomicAdd(T* target, T value) { T old = *target; *target = old + value; return old; }
 template <class T> T atomicOr(T* target, T value) { T old = *target; *target = old | value; return old; }
-template <class T> T atomicAnd(T* target, T value) { return std::exchange(*target, *target & value); }
-template <class T> T atomicMax(T* target, T value) { return std::exchange(*target, *target > value ? *target : value); }
-template <class T> T atomicExch(T* target, T value) { return std::exchange(*target, value); }
-template <class T> T atomicCAS(T* target, T old, T value) { return std::exchange(*target, *target == old ? value : *target); }
+template <class T> T atomicAnd(T* target, T value) { return atomicExch(target, *target & value); }
+template <class T> T atomicMax(T* target, T value) { return atomicExch(target, *target > value ? *target : value); }
+template <class T> T atomicCAS(T* target, T old, T value) { return atomicExch(target, *target == old ? value : *target); }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
@@ -105,14 +101,3 @@ inline double __ddiv_rn(double a, double b) { return a / b; }
 // As on the GPU, a NaN loses to a number.
 template <class A, class B> auto min(A a, B b) { return a < b || b != b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b || b != b ? a : b; }
-
-// In place of its machine code, a kernel's image is a function that calls it with the arguments of a launch.
-template <auto kernel> struct Thunk;
-template <class... Parameters, void (*kernel)(Parameters...)> struct Thunk<kernel> {
-  static void run(void* arguments) { call(static_cast<void**>(arguments), std::index_sequence_for<Parameters...>()); }
-  template <size_t... i> static void call(void** arguments, std::index_sequence<i...>) {
-    kernel(*static_cast<Parameters*>(arguments[i])...);
-  }
-};
-struct Image { void (*run)(void*); size_t most_shared_bytes; };
-#define IMAGE(name) extern "C" const Image name##_image = {Thunk<name##_kernel>::run, SHARED_BYTES}

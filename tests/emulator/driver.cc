@@ -1,7 +1,9 @@
 // The calls of the CUDA driver that a module makes, on the host's memory and with no streams.
+#include <dlfcn.h>
 #include <stdlib.h>
 
 #include "cuda.h"
+#include "image.h"
 
 static thread_local const char* message;
 static int status(const char* error) { return (message = error) ? 1 : 0; }
@@ -17,7 +19,15 @@ int cuMemsetD32Async(unsigned* target, unsigned value, size_t count, void*) {
   while (count--) target[count] = value;
   return 0;
 }
-int cuLibraryLoadData(const void** library, const void* image, ...) { return *library = image, 0; }
+
+int cuLibraryLoadData(Image** library, Image* image, ...) {
+  void* code = dlopen(image->library, RTLD_NOW);
+  if (!code && system(image->command) == 0) code = dlopen(image->library, RTLD_NOW);
+  if (!code) return status("a kernel does not compile or load");
+  image->run = reinterpret_cast<decltype(image->run)>(dlsym(code, "run"));
+  return *library = image, 0;
+}
+
 int cuLibraryGetKernel(void** kernel, void* library, const char*) { return *kernel = library, 0; }
 
 int cuKernelSetAttribute(int, int bytes, const Image* kernel, int) {

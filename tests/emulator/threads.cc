@@ -1,10 +1,8 @@
-// Runs a kernel's threads as fibres.
+// Runs a kernel's threads as fibers.
 //
 // A thread runs until it has to wait, and a warp runs on until all of it waits at a barrier, so whoever goes first gets
 // as far ahead of the others as CUDA allows. `set_order` decides who that is, among lanes, warps and blocks alike.
 // Blocks run one at a time, except in the interleaved order, where a few take turns from barrier to barrier.
-#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -17,24 +15,25 @@
 #include "cuda.h"
 
 namespace emulator {
-__thread Thread* current;
+__thread Thread* current __attribute__((tls_model("initial-exec")));
 
 namespace {
 enum Order { kForward, kBackward, kShuffled, kInterleaved };
 enum State { kReady, kAtWarp, kAtBarrier, kDone };
-constexpr size_t kStackBytes = 1 << 17, kGuardBytes = 4096;
+constexpr size_t kStackBytes = 1 << 17, kGuardBytes = 4096, kCacheLineBytes = 64;
 constexpr unsigned kResidentBlocks = 6;
 constexpr unsigned char kPoison = 0xA5;
 
-struct Fibre : Thread {
-  jmp_buf resume;
+struct Fiber : Thread {
+  void* resume[5];  // For GCC's own setjmp, which is several times faster than libc's.
+  Fiber* next;      // Who runs when it waits: another lane, or the scheduler.
   State state;
   uint64_t offered;
-  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  std::unique_ptr<char[]> stack;
 };
 
 struct Block {
-  std::vector<std::unique_ptr<Fibre>> fibres;
+  std::vector<std::unique_ptr<Fiber>> fibers;
   std::vector<unsigned char> shared;
   int barrier_vote;
 };
@@ -43,34 +42,42 @@ std::mutex one_launch;
 Order order;
 std::mt19937 generator;
 Block resident[kResidentBlocks], *running;
-jmp_buf scheduler;
+Fiber scheduler;
 void (*body)(void*);
 void* closure;
 uint64_t exchanged[32][32];
 
-void wait(State state, uint64_t offered = 0) {
-  Fibre* self = static_cast<Fibre*>(current);
-  self->state = state, self->offered = offered;
-  if (!_setjmp(self->resume)) _longjmp(scheduler, 1);
+// The compiler must not look into these: it would take a call of them for one that cannot come back through setjmp.
+[[gnu::noipa]] void resume(Fiber* fiber) { current = fiber, __builtin_longjmp(fiber->resume, 1); }
+[[gnu::noipa]] void enter(ucontext_t* context) { setcontext(context); }
+
+[[gnu::noipa]] void hand_over(Fiber* self) {
+  if (!__builtin_setjmp(self->resume)) resume(self->next);
 }
 
-void resume(Fibre* fibre) {
-  current = fibre;
-  if (!_setjmp(scheduler)) _longjmp(fibre->resume, 1);
+void wait(State state, uint64_t offered = 0) {
+  Fiber* self = static_cast<Fiber*>(current);
+  self->state = state, self->offered = offered;
+  hand_over(self);
 }
 
 void live() {
   for (;;) wait(kDone), body(closure);
 }
 
-void create(std::unique_ptr<Fibre>& fibre) {
-  fibre = std::make_unique<Fibre>();
+// Stacks differ in length, so that their tops fall in different sets of the cache.
+[[gnu::noipa]] void create(std::unique_ptr<Fiber>& fiber) {
+  static size_t created;
+  size_t stack_bytes = kStackBytes + created++ * 9 % 64 * kCacheLineBytes;
+  fiber = std::make_unique<Fiber>();
+  fiber->next = &scheduler;
+  fiber->stack.reset(new char[stack_bytes]);
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {fibre->stack.get(), 0, kStackBytes};
+  context.uc_stack = {fiber->stack.get(), 0, stack_bytes};
   makecontext(&context, live, 0);
-  current = fibre.get();
-  if (!_setjmp(scheduler)) setcontext(&context);
+  current = fiber.get();
+  if (!__builtin_setjmp(scheduler.resume)) enter(&context);
 }
 
 std::vector<unsigned> ordered(unsigned count) {
@@ -83,8 +90,12 @@ std::vector<unsigned> ordered(unsigned count) {
 
 // Returns whether the warp's lanes all stopped in the same way.
 bool run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
-  for (auto* first = &running->fibres[warp * 32];;) {
-    for (unsigned lane : lanes) resume(first[lane].get());
+  auto* first = &running->fibers[warp * 32];
+  Fiber* last = &scheduler;
+  for (unsigned lane : lanes) last = last->next = first[lane].get();
+  last->next = &scheduler;
+  for (;;) {
+    hand_over(&scheduler);
     for (unsigned lane = 0; lane < 32; ++lane) {
       if (first[lane]->state != first[0]->state) return false;
       exchanged[warp][lane] = first[lane]->offered;
@@ -94,23 +105,23 @@ bool run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
 }
 
 const char* run_to_barrier(unsigned threads) {
-  auto& fibres = running->fibres;
+  auto& fibers = running->fibers;
   std::vector<unsigned> lanes = ordered(32);
   for (unsigned warp : ordered(threads / 32))
     if (!run_warp(warp, lanes)) return "only part of a warp reached a collective call";
   running->barrier_vote = 0;
   for (unsigned thread = 0; thread < threads; ++thread) {
-    if (fibres[thread]->state != fibres[0]->state) return "only part of a block reached a barrier";
-    running->barrier_vote |= fibres[thread]->offered;
+    if (fibers[thread]->state != fibers[0]->state) return "only part of a block reached a barrier";
+    running->barrier_vote |= fibers[thread]->offered;
   }
   return nullptr;
 }
 
 void start(Block& block, unsigned index, unsigned threads, size_t shared_bytes) {
-  while (block.fibres.size() < threads) create(block.fibres.emplace_back());
+  while (block.fibers.size() < threads) create(block.fibers.emplace_back());
   block.shared.assign(shared_bytes + kGuardBytes, kPoison);
   for (unsigned thread = 0; thread < threads; ++thread)
-    static_cast<Thread&>(*block.fibres[thread]) = {dim3(thread), dim3(index), block.shared.data()};
+    static_cast<Thread&>(*block.fibers[thread]) = {dim3(thread), dim3(index), block.shared.data()};
 }
 
 // Interleaved blocks start in order, as they do on a GPU, and each turn lasts for a random number of barriers.
@@ -126,7 +137,7 @@ const char* run_grid(unsigned blocks, unsigned threads, size_t shared_bytes) {
     if (order == kInterleaved && generator() % 3 == 0) turn = generator();
     running = active[turn % active.size()];
     if (const char* error = run_to_barrier(threads)) return error;
-    if (running->fibres[0]->state != kDone) continue;
+    if (running->fibers[0]->state != kDone) continue;
     const unsigned char* guard = running->shared.data() + shared_bytes;
     if (memcmp(guard, intact.data(), kGuardBytes)) return "a write past the end of shared memory";
     if (started < blocks) start(*running, indices[started++], threads, shared_bytes);
@@ -146,7 +157,7 @@ const char* launch(unsigned blocks, unsigned threads, size_t shared_bytes, void 
   body = run, closure = argument;
   const char* error = run_grid(blocks, threads, shared_bytes);
   if (error)
-    for (Block& block : resident) block.fibres.clear();
+    for (Block& block : resident) block.fibers.clear();
   return error;
 }
 }  // namespace emulator

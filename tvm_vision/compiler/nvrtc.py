@@ -19,6 +19,7 @@ import attrs
 
 from .tools import BuildError
 
+_FLAGS = "-std=c++17", "-w", "-default-device"
 _PRELUDE = """\
 typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long int64_t;
 typedef unsigned char uint8_t; typedef unsigned short uint16_t;
@@ -62,7 +63,7 @@ class Nvrtc:
         nvrtc = _load(self.library)
         program = c_void_p()
         text = _PRELUDE + _TVMS_PRELUDE.sub("", source, count=1)
-        flags = f"-arch={arch}", "-std=c++17", "-w", "-default-device", f"-I{self.headers}"
+        flags = *_FLAGS, f"-arch={arch}", f"-I{self.headers}"
         if status := nvrtc.nvrtcCreateProgram(byref(program), text.encode(), b"kernels.cu", 0, None, None):
             raise BuildError(f"NVRTC could not start, and gave the status {status}")
         try:
