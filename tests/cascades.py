@@ -22,6 +22,6 @@ def shipped(name):
 def assert_as_opencv(found, path, image, scale=1.1, min_neighbors=3, min_size=(0, 0), max_size=(0, 0)):
     """Returns the number of boxes."""
     detector = cv2.CascadeClassifier(str(path))
-    boxes, neighbours = detector.detectMultiScale2(image, scale, min_neighbors, 0, min_size, max_size)
-    np.testing.assert_equal(in_order(*found), in_order(np.reshape(boxes, (-1, 4)), np.ravel(neighbours)))
+    boxes, neighbors = detector.detectMultiScale2(image, scale, min_neighbors, 0, min_size, max_size)
+    np.testing.assert_equal(in_order(*found), in_order(np.reshape(boxes, (-1, 4)), np.ravel(neighbors)))
     return len(boxes)

@@ -140,16 +140,16 @@ def test_a_pyramid_in_several_atlases(monkeypatch, rng):
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_color_is_converted_to_gray_as_in_opencv(once, rng, channels):
     cascade, image = random_cascade(rng, (8, 8), (5, 5)), noise(rng, 41, 30, channels)
-    grey = image[..., 0] if channels == 1 else cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)
-    expected = cascade.detect(grey, scale=3, min_neighbors=0)
+    gray = image[..., 0] if channels == 1 else cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)
+    expected = cascade.detect(gray, scale=3, min_neighbors=0)
     assert len(expected[0])
     np.testing.assert_equal(once.cascade_detect(image, cascade, scale=3, min_neighbors=0), expected)
 
 
 @pytest.mark.parametrize("shape", [(23, 100), (0, 0), (0, 50, 3), (40, 40)])
 def test_small_and_flat_images_give_nothing(once, shape):
-    boxes, neighbours = once.cascade_detect(np.zeros(shape, "uint8"), tv.Cascade((24, 24), [ACCEPT_ALL]))
-    assert (boxes.shape, boxes.dtype, neighbours.shape, neighbours.dtype) == ((0, 4), "int32", (0,), "int32")
+    boxes, neighbors = once.cascade_detect(np.zeros(shape, "uint8"), tv.Cascade((24, 24), [ACCEPT_ALL]))
+    assert (boxes.shape, boxes.dtype, neighbors.shape, neighbors.dtype) == ((0, 4), "int32", (0,), "int32")
 
 
 @pytest.mark.parametrize("count", [0, 50])

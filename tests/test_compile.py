@@ -81,7 +81,7 @@ def test_what_would_clash_leaves_a_folder_alone(folder, capsys, operator, target
     ("operator", "target", "message"),
     [
         ("nope", "cpu", "unknown operator 'nope'"),
-        ("nms:colour=red", "cpu", "nms has no option 'colour'"),
+        ("nms:color=red", "cpu", "nms has no option 'color'"),
         ("nms:box_format=yx", "cpu", "box_format: expected one of xyxy"),
         ("nms", "cuda:sm_70", "expected sm_75 or later"),
         ("nms", "cuda:sm_99", "sm_90, sm_100"),

@@ -60,7 +60,7 @@ def test_many_classes_and_few_boxes_are_no_other_layout(shape, side):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_the_integral_of_a_colour_image_is_opencv_s(either, rng, channels):
+def test_the_integral_of_a_color_image_is_opencv_s(either, rng, channels):
     images = rng.integers(256, size=(2, 37, 70, channels), dtype="uint8")
     sums, _, tilted = (table.reshape(38, 71, channels) for table in cv2.integral3(images[1]))
     np.testing.assert_array_equal(either.integral_image(images, channels_last=True)[1], sums)
@@ -68,7 +68,7 @@ def test_the_integral_of_a_colour_image_is_opencv_s(either, rng, channels):
 
 
 @pytest.mark.parametrize("shape", [(5, 6, 3), (2, 5, 6, 4)])
-def test_an_axis_that_may_be_colours_is_asked_about(either, shape):
+def test_an_axis_that_may_be_colors_is_asked_about(either, shape):
     x = np.ones(shape, "uint8")
     with pytest.raises(ValueError, match="channels_last"):
         either.integral_image(x)

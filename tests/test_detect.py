@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.images import PORTRAIT, needs_opencv4
-from tests.yolo_models import ColourFinder, R, constant_model, export, model_for, planted
+from tests.yolo_models import ColorFinder, R, constant_model, export, model_for, planted
 from tvm_vision.cli import detectors, images
 from tvm_vision.cli.images import read_image
 
@@ -26,10 +26,10 @@ def portrait(tmp_path):
 @needs_opencv4
 def test_faces_are_opencvs(detect, portrait):
     cascade = cv2.CascadeClassifier(cv2.data.haarcascades + "haarcascade_frontalface_default.xml")
-    ((x, y, w, h),), (neighbours,) = cascade.detectMultiScale2(cv2.imread(portrait))
-    face = {"box": [x, y, x + w, y + h], "score": neighbours, "label": "face"}
+    ((x, y, w, h),), (neighbors,) = cascade.detectMultiScale2(cv2.imread(portrait))
+    face = {"box": [x, y, x + w, y + h], "score": neighbors, "label": "face"}
     assert detect(portrait, "--faces") == (0, [{"image": str(portrait), "detections": [face]}], [])
-    assert detect(portrait, "--faces", "--threshold", neighbours)[1][0]["detections"] == []
+    assert detect(portrait, "--faces", "--threshold", neighbors)[1][0]["detections"] == []
 
 
 @needs_opencv4
@@ -99,40 +99,40 @@ def test_a_missing_extra_is_one_line(detect, portrait, monkeypatch, flag):
 
 
 @pytest.fixture
-def colours(tmp_path):
-    return export(ColourFinder("v8"), tmp_path / "model.onnx", (192, 128), names="['red', 'bleu foncé']")
+def colors(tmp_path):
+    return export(ColorFinder("v8"), tmp_path / "model.onnx", (192, 128), names="['red', 'bleu foncé']")
 
 
 @pytest.fixture
-def grey(tmp_path):
-    Image.new("RGB", (64, 64), "grey").save(tmp_path / "000042.png")
+def gray(tmp_path):
+    Image.new("RGB", (64, 64), "gray").save(tmp_path / "000042.png")
     return tmp_path / "000042.png"
 
 
-def test_a_model(detect, colours, tmp_path):
+def test_a_model(detect, colors, tmp_path):
     image = np.zeros((128, 384, 3), "uint8")
     image[:64, 64:128, 2] = 255
     Image.fromarray(image).save(tmp_path / "blue.png")
-    _, (line,), _ = detect(tmp_path / "blue.png", "--model", colours, "-o", tmp_path)
+    _, (line,), _ = detect(tmp_path / "blue.png", "--model", colors, "-o", tmp_path)
     blue = {"box": [64, 0, 128, 64], "score": pytest.approx(1, 1e-3), "label": "bleu foncé", "class": 1}
     assert line["detections"] == [blue]
     assert (tmp_path / "blue.detections.png").exists()
 
 
-def test_every_object_is_reported_unless_a_limit_is_given(detect, grey, tmp_path):
+def test_every_object_is_reported_unless_a_limit_is_given(detect, gray, tmp_path):
     rows = [(16 * x + 8, 16 * y + 8, 8, 8, 0.9, 0) for x in range(20) for y in range(20)]
     output = planted(*rows, count=2100).mT
     model = constant_model(tmp_path / "m.onnx", output, input_wh=(320, 320), names="['a', 'b']")
-    assert len(detect(grey, "--model", model)[1][0]["detections"]) == 400
-    assert len(detect(grey, "--model", model, "--max-output", 350)[1][0]["detections"]) == 350
+    assert len(detect(gray, "--model", model)[1][0]["detections"]) == 400
+    assert len(detect(gray, "--model", model, "--max-output", 350)[1][0]["detections"]) == 350
 
 
-def test_the_flags_of_a_model(detect, grey, tmp_path):
+def test_the_flags_of_a_model(detect, gray, tmp_path):
     model = constant_model(tmp_path / "m.onnx", planted((*R, 0.4, 0.8), (32, 30, 20, 20, 0, 0.7), (9, 9, 9, 9, 0.5, 0)))
     (names := tmp_path / "names.txt").write_text("cat\ndog\n")
 
     def labels(*flags):
-        status, lines, errors = detect(grey, "--model", model, *flags)
+        status, lines, errors = detect(gray, "--model", model, *flags)
         return errors[-1] if status else [found["label"] for found in lines[0]["detections"]]
 
     assert labels("--family", "yolov8") == ["1", "0"]
@@ -142,7 +142,7 @@ def test_the_flags_of_a_model(detect, grey, tmp_path):
     assert "family: expected one of" in labels("--family", "v8")
     names.write_text("cat\ndog\nbird")
     assert "has 2 classes, but 3 names" in labels("--names", names, "--family", "yolov8")
-    assert detect(grey, "--faces", "--iou", 0)[2] == ["tvm-vision: --iou goes with --model"]
+    assert detect(gray, "--faces", "--iou", 0)[2] == ["tvm-vision: --iou goes with --model"]
 
 
 @pytest.mark.parametrize(
@@ -153,12 +153,12 @@ def test_the_flags_of_a_model(detect, grey, tmp_path):
         ("obb", ["--task", "obb"], (25, 40), (12, 35)),
     ],
 )
-def test_each_task_is_printed_and_drawn(detect, grey, tmp_path, task, flags, marked, plain):
+def test_each_task_is_printed_and_drawn(detect, gray, tmp_path, task, flags, marked, plain):
     model, results = model_for(task, tmp_path / "m.onnx"), tmp_path / "results.json"
     if flags:
-        status, _, (error,) = detect(grey, "--model", model)
+        status, _, (error,) = detect(gray, "--model", model)
         assert (status, "--task" in error) == (1, True)
-    _, (line,), _ = detect(grey, "--model", model, *flags, "-o", tmp_path, "--coco", results)
+    _, (line,), _ = detect(gray, "--model", model, *flags, "-o", tmp_path, "--coco", results)
     (found,), (result,) = line["detections"], json.loads(results.read_text())
     assert (result["image_id"], result["category_id"], result["score"]) == (42, 1, 0.8)
     assert result["bbox"] == ([25, 10, 10, 40] if task == "obb" else [20, 20, 20, 20])
@@ -173,19 +173,19 @@ def test_each_task_is_printed_and_drawn(detect, grey, tmp_path, task, flags, mar
     assert drawn.getpixel(marked) != drawn.getpixel(plain) == (128, 128, 128)
 
 
-def test_coco_ids(detect, grey, tmp_path):
+def test_coco_ids(detect, gray, tmp_path):
     output, results = planted((*R, *np.eye(80)[11])).mT, tmp_path / "results.json"
     model = constant_model(tmp_path / "m.onnx", output, names=str(["person", *map(str, range(1, 79)), "toothbrush"]))
     categories = [{"id": 200 - i, "name": f"thing {i}"} for i in range(80)]
-    data_set = {"images": [{"id": 7, "file_name": f"val/{grey.name}"}], "categories": categories}
+    data_set = {"images": [{"id": 7, "file_name": f"val/{gray.name}"}], "categories": categories}
     (annotations := tmp_path / "instances.json").write_text(json.dumps(data_set))
 
     def ids(*arguments):
         status, _, errors = detect(*arguments, "--model", model, "--coco", results)
         return errors[-1] if status else [(r["image_id"], r["category_id"]) for r in json.loads(results.read_text())]
 
-    assert ids(grey) == [(42, 13)]
-    assert ids(grey, "--annotations", annotations) == [(7, 132)]
-    assert "expected COCO annotations" in ids(grey, "--annotations", grey)
-    assert "left as it is" in detect(grey, "--model", model, "--coco", annotations)[2][-1]
+    assert ids(gray) == [(42, 13)]
+    assert ids(gray, "--annotations", annotations) == [(7, 132)]
+    assert "expected COCO annotations" in ids(gray, "--annotations", gray)
+    assert "left as it is" in detect(gray, "--model", model, "--coco", annotations)[2][-1]
     assert json.loads(annotations.read_text()) == data_set

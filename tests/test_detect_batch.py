@@ -25,9 +25,9 @@ from tvm_vision.tables import TILE, Grid
 def random_hits(rng, plan, count):
     """About the given number of hits in blobs that span levels: as a cascade's bits, and as boxes in order."""
     words, boxes = np.zeros((len(plan.scans[0].tiles), TILE), "uint32"), []
-    centres = rng.uniform(0, 1, (count // 8 + 1, 3))
+    centers = rng.uniform(0, 1, (count // 8 + 1, 3))
     for level, (grid, scale) in enumerate(zip(map(Grid._make, plan.grids.table), plan.grids.scales, strict=True)):
-        near = centres[abs(centres[:, 2] ** 3 * len(plan.grids.scales) - level) < 2, :2].repeat(2, 0)
+        near = centers[abs(centers[:, 2] ** 3 * len(plan.grids.scales) - level) < 2, :2].repeat(2, 0)
         spots = near * (grid.rows, grid.columns) + rng.normal(0, 1.5, near.shape)
         rows, columns = np.unique(spots.clip(0, (grid.rows - 1, grid.columns - 1)).astype(int), axis=0).T
         tiles = grid.start + rows // TILE * -(-grid.columns // TILE) + columns // TILE

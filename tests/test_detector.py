@@ -11,7 +11,7 @@ import torch
 
 import tvm_vision as tv
 from tests.backends import HAS_GPU, needs_gpu
-from tests.yolo_models import BOX, ColourFinder, R, export, final, planted
+from tests.yolo_models import BOX, ColorFinder, R, export, final, planted
 
 DEVICES = ["cpu", *["cuda"] * HAS_GPU]
 BLANK = np.zeros((64, 64, 3), "uint8")
@@ -29,7 +29,7 @@ def constant(family, result, **options):
     return tv.Detector(lambda x: result, family, (64, 64), channel_order="rgb", **options)
 
 
-class Weighted(ColourFinder):
+class Weighted(ColorFinder):
     """It records how it is called."""
 
     def __init__(self):
@@ -61,7 +61,7 @@ def test_a_callable_gets_the_images_kind_of_array():
 
     def network(x):
         kinds.append((type(x), len(x)))
-        return ColourFinder("yolox")(torch.as_tensor(x)).numpy()
+        return ColorFinder("yolox")(torch.as_tensor(x)).numpy()
 
     detector = tv.Detector(network, "yolox", (192, 128), channel_order="rgb")
     assert detector(red_square()).boxes.tolist() == detector(torch.from_numpy(red_square())).boxes.tolist() == SQUARE
@@ -79,7 +79,7 @@ def test_cupy_frames_into_a_module_on_another_stream():
 
 
 def test_a_list_may_mix_channels():
-    detector = tv.Detector(ColourFinder("v8"), "yolov8", (192, 128), channel_order="rgb")
+    detector = tv.Detector(ColorFinder("v8"), "yolov8", (192, 128), channel_order="rgb")
     rgba = np.dstack([red_square(), red_square()[..., :1]])
     assert [len(found) for found in detector([rgba, red_square()[..., 0], red_square()])] == [1, 0, 1]
 
@@ -200,6 +200,6 @@ assert "onnxruntime" not in sys.modules
 assert not tv.OnnxDetector(sys.argv[1], channel_order="bgr")(image)
 print(sorted({"tvm", "tvm_ffi", "torch"} & set(sys.modules)))
 """
-    path = export(ColourFinder("v8"), tmp_path / "model.onnx", (192, 128))
+    path = export(ColorFinder("v8"), tmp_path / "model.onnx", (192, 128))
     tv.OnnxDetector(path, channel_order="bgr")(BLANK)
     assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "[]\n"

@@ -47,7 +47,7 @@ def assert_same_detections(found, expected):
     assert_close(scores, expected_scores, 1e-4)
 
 
-def tied_colours(rng, width, height, channels):
+def tied_colors(rng, width, height, channels):
     """So few levels that channels often tie, with gradients in different directions."""
     return (random_image(rng, width, height, channels) // 3 % 4 * 60).astype("uint8")
 
@@ -92,7 +92,7 @@ def test_people_box_for_box(either, outside_data, recorded, name):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_the_reference_describes_as_opencv_does(rng, name):
     params, stride, channels = GEOMETRIES[name]
-    for image in (random_image(rng, 87, 70, channels), tied_colours(rng, 75, 66, channels)):
+    for image in (random_image(rng, 87, 70, channels), tied_colors(rng, 75, 66, channels)):
         expected = opencv(params).compute(np.ascontiguousarray(image[..., :3]), stride)
         assert_close(tv.reference.hog(image, params, win_stride=stride).ravel(), expected.ravel(), 1e-5)
 
@@ -102,7 +102,7 @@ def test_the_reference_describes_as_opencv_does(rng, name):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_the_reference_detects_as_opencv_does(rng, name):
     params, stride, channels = GEOMETRIES[name]
-    image, svm = tied_colours(rng, 113, 90, channels), linear_svm(rng, params.descriptor_size)
+    image, svm = tied_colors(rng, 113, 90, channels), linear_svm(rng, params.descriptor_size)
     detector = opencv(params)
     detector.setSVMDetector(svm)
     # OpenCV can round a padding up only to a power of two.
@@ -122,7 +122,7 @@ def test_the_reference_detects_as_opencv_does(rng, name):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_other_geometries(on, rng, name):
     params, stride, channels = GEOMETRIES[name]
-    batch = np.stack([random_image(rng, 303, 67, channels), tied_colours(rng, 303, 67, channels)])
+    batch = np.stack([random_image(rng, 303, 67, channels), tied_colors(rng, 303, 67, channels)])
     if name.startswith(("odd", "gaps", "too")):
         on.check("hog", batch, params, win_stride=stride, order="rows", tolerance=1e-5)
     else:
@@ -135,7 +135,7 @@ def test_other_geometries(on, rng, name):
 def test_every_window_of_a_padded_pyramid(once, rng, name):
     params, stride, channels = GEOMETRIES[name]
     options = {"scale": 1.3, "win_stride": stride, "padding": (7, 2), "hit_threshold": -np.inf, "group_threshold": 0}
-    image, svm = tied_colours(rng, 93, 70, channels), linear_svm(rng, params.descriptor_size)
+    image, svm = tied_colors(rng, 93, 70, channels), linear_svm(rng, params.descriptor_size)
     assert len(once.check("hog_detect", image, svm, params, tolerance=1e-5, **options)[0]) > 100
 
 

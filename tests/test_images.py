@@ -14,17 +14,17 @@ from tests.images import PORTRAIT
 from tvm_vision.cli.folders import find_images
 from tvm_vision.cli.images import read_image
 
-COLOUR, GREY = np.array(PORTRAIT), np.array(PORTRAIT.convert("L"))
-DEEP = GREY.astype("uint16") * 257
+COLOR, GRAY = np.array(PORTRAIT), np.array(PORTRAIT.convert("L"))
+DEEP = GRAY.astype("uint16") * 257
 STORED = {
-    1: GREY,
-    2: GREY[:, ::-1],
-    3: GREY[::-1, ::-1],
-    4: GREY[::-1],
-    5: GREY.T,
-    6: GREY.T[::-1],
-    7: GREY.T[::-1, ::-1],
-    8: GREY.T[:, ::-1],
+    1: GRAY,
+    2: GRAY[:, ::-1],
+    3: GRAY[::-1, ::-1],
+    4: GRAY[::-1],
+    5: GRAY.T,
+    6: GRAY.T[::-1],
+    7: GRAY.T[::-1, ::-1],
+    8: GRAY.T[:, ::-1],
 }
 
 
@@ -41,7 +41,7 @@ def sideways(kind, count, resolution):
 
 def packed_tiff(bits):
     rows = np.packbits(DEEP[..., None] >> np.arange(15, 15 - bits, -1) & 1).tobytes()
-    height, width = GREY.shape
+    height, width = GRAY.shape
     tags = {256: width, 257: height, 258: bits, 259: 1, 262: 1, 273: 8, 277: 1, 278: height, 279: len(rows)}
     directory = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
     data = b"II*\0" + struct.pack("<I", 8 + len(rows)) + rows + struct.pack("<H", len(tags)) + directory + bytes(4)
@@ -55,30 +55,30 @@ READABLE = {
     "cmyk.jpeg": lambda path: PORTRAIT.convert("CMYK").save(path, quality=98),
     "palette.gif": PORTRAIT.quantize().save,
     "alpha.PNG": PORTRAIT.convert("RGBA").save,
-    "grey with alpha.png": PORTRAIT.convert("LA").save,
+    "gray with alpha.png": PORTRAIT.convert("LA").save,
     "lossless.webp": lambda path: PORTRAIT.save(path, lossless=True),
     "16-bit.png": Image.fromarray(DEEP).save,
     "16-bit.pgm": Image.fromarray(DEEP).save,
     "12-bit.pgm": lambda path: path.write_bytes(b"P5 240 200 4095\n" + (DEEP >> 4).astype(">u2").tobytes()),
-    "16-bit colour.tiff": lambda path: cv2.imwrite(path, COLOUR[..., ::-1].astype("uint16") * 257),
+    "16-bit color.tiff": lambda path: cv2.imwrite(path, COLOR[..., ::-1].astype("uint16") * 257),
     "16-bit big-endian.tif": tiff(DEEP, byteorder=">"),
     "16-bit sideways.tif": tiff(np.rot90(DEEP), extratags=[(274, "H", 1, 6)]),
     "16-bit min-is-white.tif": tiff(~DEEP, photometric="miniswhite"),
     "16-bit min-is-white zipped.tif": tiff(~DEEP, photometric="miniswhite", compression="zlib"),
-    "min-is-white.tif": tiff(~GREY, photometric="miniswhite"),
+    "min-is-white.tif": tiff(~GRAY, photometric="miniswhite"),
     "12-bit.tif": packed_tiff(12),
-    "planes.tif": tiff(COLOUR.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"),
+    "planes.tif": tiff(COLOR.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"),
     "zipped planes.tif": tiff(np.stack([DEEP] * 3), photometric="rgb", planarconfig="separate", compression="zlib"),
 }
 REFUSED = {
-    "int32": (tiff(GREY.astype("int32")), "no agreed white"),
-    "uint32": (tiff(GREY.astype("uint32") << 24), "no agreed white"),
-    "int16": (tiff(GREY.astype("int16")), "no agreed white"),
-    "int8": (tiff(GREY.view("int8")), "no agreed white"),
-    "float32": (tiff(GREY.astype("float32")), "no agreed white"),
+    "int32": (tiff(GRAY.astype("int32")), "no agreed white"),
+    "uint32": (tiff(GRAY.astype("uint32") << 24), "no agreed white"),
+    "int16": (tiff(GRAY.astype("int16")), "no agreed white"),
+    "int8": (tiff(GRAY.view("int8")), "no agreed white"),
+    "float32": (tiff(GRAY.astype("float32")), "no agreed white"),
     "14 bits": (packed_tiff(14), "not an image in a known format and bit depth"),
     "12 bits in 16": (tiff(DEEP >> 4), f"reach only {DEEP.max() >> 4}"),
-    "8 bits in 16": (tiff(GREY.astype("uint16")), f"reach only {GREY.max()}"),
+    "8 bits in 16": (tiff(GRAY.astype("uint16")), f"reach only {GRAY.max()}"),
     "16-bit planes": (tiff(np.stack([DEEP] * 3), photometric="rgb", planarconfig="separate"), "separate planes"),
 }
 
@@ -87,7 +87,7 @@ REFUSED = {
 def test_an_image_reads_as_it_looks(tmp_path, name):
     READABLE[name](tmp_path / name)
     assert find_images([tmp_path]) == [tmp_path / name]
-    assert np.abs(read_image(tmp_path / name, "L") - GREY.astype(int)).mean() < 2.5
+    assert np.abs(read_image(tmp_path / name, "L") - GRAY.astype(int)).mean() < 2.5
 
 
 @pytest.mark.parametrize("kind", REFUSED)
@@ -105,7 +105,7 @@ def test_every_orientation_is_rotated_upright(tmp_path, name):
         exif[ExifTags.Base.Orientation] = orientation
         options = {"compression": Path(name).stem} if name.endswith("tif") else {"quality": 98}
         Image.fromarray(pixels).save(tmp_path / name, exif=exif, **options)
-        assert np.abs(read_image(tmp_path / name, "L") - GREY.astype(int)).mean() < 2.5
+        assert np.abs(read_image(tmp_path / name, "L") - GRAY.astype(int)).mean() < 2.5
 
 
 @pytest.mark.parametrize(("mode", "value", "options"), [("RGBA", 9, {}), ("I;16", 9000, {"transparency": 9000})])

@@ -119,7 +119,7 @@ def test_normalizing_and_channels_in_a_pytorch_graph(rng):
         ([], {}, "images: expected a list of 1 to 64 images, got 0"),
         ([np.zeros((1, 1, 3), "uint8")] * 65, {}, "images: expected a list of 1 to 64 images, got 65"),
         (np.zeros((1, 4, 4, 3), "uint8"), {"dtype": "uint8"}, "dtype: expected one of"),
-        (np.zeros((1, 4, 4, 3), "uint8"), {"letterbox": "centre"}, "letterbox: expected one of"),
+        (np.zeros((1, 4, 4, 3), "uint8"), {"letterbox": "center"}, "letterbox: expected one of"),
     ],
 )
 def test_wrong_arguments(images, options, message):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.commands import detect  # noqa: F401
 from tests.examples import example
-from tests.yolo_models import BOX, ColourFinder, R, constant_model, export, final, planted
+from tests.yolo_models import BOX, ColorFinder, R, constant_model, export, final, planted
 from tvm_vision.cli import detectors, model_flags
 from tvm_vision.families import FAMILIES
 
@@ -42,7 +42,7 @@ def test_nms_flags(found, tmp_path):
 
 
 def test_preprocessing_flags(found, tmp_path):
-    model = export(ColourFinder("v8"), tmp_path / "m.onnx", (64, 64), is_dynamic=True)
+    model = export(ColorFinder("v8"), tmp_path / "m.onnx", (64, 64), is_dynamic=True)
     size = "--input-size", 128, 64
     assert found(model, *size, field="box") == [[32, 0, 64, 32]]
     assert found(model, *size, "--channel-order", "bgr") == [1]
@@ -74,5 +74,5 @@ def test_every_flag_needs_a_model_and_the_help_has_every_family():
 @pytest.mark.parametrize("heading", ["Detector", "OnnxDetector"])
 def test_the_manuals_examples(heading, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    export(ColourFinder("yolox"), "yolox_nano.onnx", (416, 416))
+    export(ColorFinder("yolox"), "yolox_nano.onnx", (416, 416))
     exec(example("models.md", heading), {})

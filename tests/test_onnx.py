@@ -56,7 +56,7 @@ def test_onnxs_node_cases_are_right_or_refused(operator, count, target):
 def test_nms_as_models_use_it(rng, target):
     model = parse("""
         nms (float[B, N, 4] boxes, float[B, C, N] scores, int64[1] limit, float iou, float[1] least) => (
-            int64[?, 3] given, int64[?, 3] unlimited, int64[?, 3] nothing, int64[?, 3] centred,
+            int64[?, 3] given, int64[?, 3] unlimited, int64[?, 3] nothing, int64[?, 3] centered,
             int64[2] shape, int64[?] flat, int64 count, float[B, ?, 4] picked
         ) <int64[1] most = {9223372036854775807}, float[1] half = {0.5}, int64[1] all = {-1}, int64 zero = {0},
            int64 two = {2}>
@@ -64,7 +64,7 @@ def test_nms_as_models_use_it(rng, target):
             given = NonMaxSuppression(boxes, scores, limit, iou, least)
             unlimited = NonMaxSuppression(boxes, scores, most, half)
             nothing = NonMaxSuppression(boxes, scores)
-            centred = NonMaxSuppression<center_point_box = 1>(boxes, scores, limit, , least)
+            centered = NonMaxSuppression<center_point_box = 1>(boxes, scores, limit, , least)
             shape = Shape(given)
             flat = Reshape(given, all)
             count = Gather(shape, zero)

@@ -23,7 +23,7 @@ import tvm_vision as tv
 from tests import images
 from tests.backends import needs_gpu
 from tests.simulated_gpu import gpu, target  # noqa: F401
-from tests.yolo_models import BOX, ColourFinder, R, constant_model, export, final, model_for, planted
+from tests.yolo_models import BOX, ColorFinder, R, constant_model, export, final, model_for, planted
 
 OnnxDetector = functools.partial(tv.OnnxDetector, channel_order="rgb")
 
@@ -64,7 +64,7 @@ def test_yolox_nano(outside_data, target):
     ],
 )
 def test_each_family(tmp_path, family, settings, labels, target):
-    detector = OnnxDetector(export(ColourFinder(family), tmp_path / "my model.onnx", (192, 128), **settings), target)
+    detector = OnnxDetector(export(ColorFinder(family), tmp_path / "my model.onnx", (192, 128), **settings), target)
     for height, width in ((128, 384), (256, 128)):  # Half the size fits, with a whole number of cells to spare.
         image = np.zeros((height, width, 3), "uint8")
         image[:64, 64:128, 0], image[64:128, :64, 2] = 255, 204
@@ -94,7 +94,7 @@ def _assert_squares(found, *squares):
 
 @pytest.fixture
 def open_batch(tmp_path):
-    return export(ColourFinder("v8"), tmp_path / "open.onnx", (192, 128), is_dynamic=True, imgsz="[128, 192]")
+    return export(ColorFinder("v8"), tmp_path / "open.onnx", (192, 128), is_dynamic=True, imgsz="[128, 192]")
 
 
 def test_batches(open_batch, target):
@@ -214,7 +214,7 @@ def test_other_models_are_refused(tmp_path, graph, metadata, message, target):
 
 
 def test_other_files_are_refused(tmp_path):
-    whole = export(ColourFinder("yolox"), tmp_path / "model.onnx", (32, 32)).read_bytes()
+    whole = export(ColorFinder("yolox"), tmp_path / "model.onnx", (32, 32)).read_bytes()
     for content in (b"", whole[: len(whole) // 2], b"version https://git-lfs.github.com/spec/v1\n", b"PK\x03\x04..."):
         (tmp_path / "model.onnx").write_bytes(content)
         with pytest.raises(ValueError, match=r"model\.onnx: not an ONNX model"):

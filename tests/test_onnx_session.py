@@ -112,8 +112,8 @@ def test_nms_equals_onnxruntimes(rng, kernels, monkeypatch):
     shapes = (1, 1, 200), (2, 1, 700), (3, 5, 333), (0, 3, 9), (2, 0, 9), (2, 3, 0), (1, 1, 0), (1, 1, 1)
     settings = (2**63 - 1, 0.5, 0), (3, 0.01, -np.inf), (0, 0.5, 0), (-5, 0.5, 0), (40, 0, 0.1), (9, 1, np.nan)
     cases = [nms_arguments(*detections(rng, *shape), *own) for shape, own in itertools.product(shapes, settings)]
-    for centred in (0, 1):
-        model, own_cases = parse(ANY_NMS % centred), cases[centred :: 1 + 6 * centred]
+    for centered in (0, 1):
+        model, own_cases = parse(ANY_NMS % centered), cases[centered :: 1 + 6 * centered]
         session = check(model, [CUDA if kernels == "gpu" else CPU], *own_cases)
         assert "NonMaxSuppression" not in operators_of(session)
 
@@ -144,16 +144,16 @@ def test_nms_in_subgraphs_and_functions(rng, providers):
                 else_branch = no () => (int64[M, 3] x) { x = local.outer(boxes, scores, limit, iou) }>
             b = Loop(turns, always) <body = turn (int64 i, bool go) => (bool again, int64[M, 3] y) {
                 again = Identity(go)
-                y = local.inner<centred = 0>(boxes, scores, limit, iou)
+                y = local.inner<centered = 0>(boxes, scores, limit, iou)
             }>
             c = local.inner(boxes, scores, limit, iou)
         }
         <domain: "local", opset_import: ["": 17]>
-        inner <centred: int = 1> (p, q, r, s) => (t) {
-            t = NonMaxSuppression<center_point_box: int = @centred>(p, q, r, s)
+        inner <centered: int = 1> (p, q, r, s) => (t) {
+            t = NonMaxSuppression<center_point_box: int = @centered>(p, q, r, s)
         }
         <domain: "local", opset_import: ["": 17, "local": 1]>
-        outer (p, q, r, s) => (t) { t = local.inner<centred = 1>(p, q, r, s) }
+        outer (p, q, r, s) => (t) { t = local.inner<centered = 1>(p, q, r, s) }
     """)
     before = model.SerializeToString()
     session = check(model, providers, *((*detections(rng, 2, 3, 90), flag) for flag in (True, False)))

@@ -26,7 +26,7 @@ CASES = {
     "cascade_detect:every hit": lambda rng: Sample(
         (textures(rng, 1, 150, 40)[0], random_cascade(rng, (20, 20), (3, 5))), {"min_neighbors": 0}
     ),
-    "hog:colour": lambda rng: Sample((random_image(rng, 80, 136, 3),), {"order": "rows"}, 1e-5),
+    "hog:color": lambda rng: Sample((random_image(rng, 80, 136, 3),), {"order": "rows"}, 1e-5),
 }
 
 

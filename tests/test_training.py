@@ -18,7 +18,7 @@ from tvm_vision.detect.cascade.training import boosting, negatives
 from tvm_vision.detect.cascade.training.matrix import SortedMatrix
 from tvm_vision.reference.cascade.detect import stages_passed
 from tvm_vision.runtime.places import place_of
-from tvm_vision.selfcheck.samples.cascades import labelled_patches, textures
+from tvm_vision.selfcheck.samples.cascades import labeled_patches, textures
 
 LFW = (skimage.data.lfw_subset() * 255).round().astype("uint8")
 FACES, OTHERS = LFW[:100], LFW[100:]
@@ -28,7 +28,7 @@ QUICK = {"max_features": 1500, "negatives_per_stage": 300, "progress": False}
 
 @pytest.fixture
 def classes(rng):
-    patches, labels = labelled_patches(rng, 240, 8, contrast=0.8)
+    patches, labels = labeled_patches(rng, 240, 8, contrast=0.8)
     return patches[labels == 1], patches[labels == 0]
 
 
@@ -64,7 +64,7 @@ def test_every_backend_and_budget_gives_the_same_cascade(once, classes, rng):
 
 @pytest.mark.parametrize("samples", [500, 32_768, 32_769])
 def test_a_round_picks_the_best_stump_of_all(rng, samples):
-    patches, labels = labelled_patches(rng, samples, 5, contrast=0.5)
+    patches, labels = labeled_patches(rng, samples, 5, contrast=0.5)
     features, weights = tv.haar_feature_set(5, 5)[::23].copy(), rng.random(samples)
     matrix = SortedMatrix(place_of(patches, "patches"), patches, labels, features, memory=500 * samples)
     values = np.stack([matrix.values(i) for i in range(len(features))])

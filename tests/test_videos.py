@@ -153,7 +153,7 @@ def test_an_unusual_video_is_not_called_damaged(detect_with, tmp_path, monkeypat
         ("anamorphic.mp4", {"prepare": lambda s: setattr(s.codec_context, "sample_aspect_ratio", Fraction(4, 3))}),
     ],
 )
-def test_the_copy_has_the_timing_size_and_colours_of_the_input(detect_with, tmp_path, name, settings):
+def test_the_copy_has_the_timing_size_and_colors_of_the_input(detect_with, tmp_path, name, settings):
     path = make(tmp_path / name, "libx264", **settings)
     assert detect_with(path, "-o", tmp_path, find=lambda _: [])[0] == 0
     (frames, *timing), (expected_frames, *expected) = shown(tmp_path / f"{path.stem}.detections.mp4"), shown(path)
@@ -175,16 +175,16 @@ def test_a_video_is_rotated_as_a_player_does(detect_with, tmp_path, degrees, mir
 
 
 @pytest.mark.parametrize("standard", ["bt709", "bt470bg"])
-def test_colours_follow_the_matrix_that_a_video_names(detect_with, tmp_path, standard):
-    colour, space = [200, 40, 90], {"bt709": "ITU709", "bt470bg": "ITU601"}[standard]
+def test_colors_follow_the_matrix_that_a_video_names(detect_with, tmp_path, standard):
+    color, space = [200, 40, 90], {"bt709": "ITU709", "bt470bg": "ITU601"}[standard]
     with av.open(tmp_path / "a.mp4", "w") as container:
         stream = container.add_stream("libx264", 25, {"colorspace": standard}, width=32, height=32)
-        frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), colour, "uint8"), "rgb24")
+        frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), color, "uint8"), "rgb24")
         container.mux([*stream.encode(frame.reformat(format="yuv420p", dst_colorspace=space)), *stream.encode(None)])
     detect_with(tmp_path / "a.mp4", "-o", tmp_path)
     for name in ("a.mp4", "a.detections.mp4"):
         with Video(tmp_path / name, 32 * 32 * 4) as video:
-            np.testing.assert_allclose(next(iter(video)).pixels[9, 9], colour, atol=5)
+            np.testing.assert_allclose(next(iter(video)).pixels[9, 9], color, atol=5)
 
 
 def test_a_failed_run_leaves_the_earlier_copy(detect_with, tmp_path):

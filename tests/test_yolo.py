@@ -122,8 +122,8 @@ def test_real_heads_give_darknets_detections(either, outside_data, image):
     data = np.load(outside_data / "yolo_fastest.npz")
     heads, size = [data[f"{image}/head{stride}"] for stride in (32, 16)], data[f"{image}/image_wh"]
     found = either.yolo_detect(heads, data["anchors_px"], (320, 320), image_wh=size, score_threshold=0.1, clip=False)
-    centre, extent, rest = np.split(data[f"{image}/dets_darknet"], [2, 4], 1)
-    assert_detections(table_of(found), np.hstack([centre - extent / 2, centre + extent / 2, rest]))
+    center, extent, rest = np.split(data[f"{image}/dets_darknet"], [2, 4], 1)
+    assert_detections(table_of(found), np.hstack([center - extent / 2, center + extent / 2, rest]))
 
 
 def test_real_yolox_output(either, outside_data):
@@ -214,9 +214,9 @@ def test_wrong_choices_of_classes(rng, options, message):
         tv.yolov8_detect(yolov8_output(rng, 1, 5, 6), SIZE, **options)
 
 
-@pytest.mark.parametrize(("scale_xy", "centre"), [(None, 40), (1.1, 32.8), (1, 32)])
-def test_darknets_new_coords_use_scale_xy(either, scale_xy, centre):
+@pytest.mark.parametrize(("scale_xy", "center"), [(None, 40), (1.1, 32.8), (1, 32)])
+def test_darknets_new_coords_use_scale_xy(either, scale_xy, center):
     head = np.float32([1, 1, 0.5, 0.5, 1, 1]).reshape(1, 6, 1, 1) * np.float32([[0, 0], [0, 1]])
     options = {"decode": "v5", "activated": True, "scale_xy": scale_xy, "clip": False}
     found = either.yolo_detect([head], [[(10, 10)]], (32, 32), **options)
-    np.testing.assert_allclose(found.boxes[0, 0], centre + np.float32([-5, -5, 5, 5]), rtol=1e-6)
+    np.testing.assert_allclose(found.boxes[0, 0], center + np.float32([-5, -5, 5, 5]), rtol=1e-6)

@@ -8,7 +8,7 @@ import onnx
 import torch
 
 
-class ColourFinder(torch.nn.Module):
+class ColorFinder(torch.nn.Module):
     """A cell of the coarsest grid scores its mean redness and blueness. Its box is the cell."""
 
     def __init__(self, family):
@@ -31,8 +31,8 @@ class ColourFinder(torch.nn.Module):
         else:
             y, x = torch.meshgrid(torch.arange(height).float(), torch.arange(width).float(), indexing="ij")
             box = [(x + 0.5) * one * stride, (y + 0.5) * one * stride, one * stride, one * stride]
-        colours = [(mean[:, i : i + 1] - mean[:, 1:2]) * float(stride == 32) for i in (0, 2)]
-        return torch.cat([*box, one, *colours], 1).view(batch, 7, -1)
+        colors = [(mean[:, i : i + 1] - mean[:, 1:2]) * float(stride == 32) for i in (0, 2)]
+        return torch.cat([*box, one, *colors], 1).view(batch, 7, -1)
 
 
 def export(network, path, input_wh, is_dynamic=False, **metadata):

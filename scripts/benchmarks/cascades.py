@@ -13,7 +13,7 @@ import torch
 
 import tvm_vision as tv
 from tvm_vision.selfcheck.compare import assert_same
-from tvm_vision.selfcheck.samples.cascades import haar_inputs, labelled_patches, textures
+from tvm_vision.selfcheck.samples.cascades import haar_inputs, labeled_patches, textures
 
 from .workload import Workload, on_gpu, on_host, require, seeded, tenfold
 
@@ -147,7 +147,7 @@ def _batch(batch: int) -> Workload:
 
 def _training_inputs() -> tuple[torch.Tensor, ...]:
     """Classes so alike that no round of boosting is the last."""
-    patches, labels = labelled_patches(seeded(), 10_000, 24, contrast=0.15)
+    patches, labels = labeled_patches(seeded(), 10_000, 24, contrast=0.15)
     return on_gpu(patches[labels == 1], patches[labels == 0])
 
 

@@ -313,7 +313,7 @@ def test_it_is_a_yolo_that_can_be_copied_and_reloaded():
     compare((other, fast), image)
 
 
-def test_what_it_cannot_honour_is_an_error():
+def test_what_it_cannot_honor_is_an_error():
     stock, fast = pair(False)
     with pytest.raises(ValueError, match="predictor: an accelerated model runs its own"):
         fast.predict(frame(64, 64), predictor=stock.task_map["detect"]["predictor"])

@@ -20,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threshold",
         type=float,
-        help="a cascade's neighbours (default: 3), the SVM's score (0) or the model's score (0.25) to exceed",
+        help="a cascade's neighbors (default: 3), the SVM's score (0) or the model's score (0.25) to exceed",
     )
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each image or frame")
     parser.add_argument("--coco", type=Path, metavar="JSON", help="also write all detections here, as COCO results")

@@ -71,7 +71,7 @@ def _cascade(args: argparse.Namespace) -> Detector:
     cascade = tv.Cascade.load(path)
     neighbors = 3 if args.threshold is None else args.threshold
     if not (neighbors >= 0 and neighbors % 1 == 0):
-        raise ValueError(f"--threshold: expected a whole number of neighbours, got {neighbors}")
+        raise ValueError(f"--threshold: expected a whole number of neighbors, got {neighbors}")
     label = Path(path.name.removesuffix(".gz")).stem.removeprefix("haarcascade_") if args.cascade else "face"
     return _windows(lambda image: cascade.detect(image, min_neighbors=int(neighbors)), label, args.target)
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from .detectors import Detection
 from .records import is_finite
 
-Colour = tuple[int, ...]
+Color = tuple[int, ...]
 
 _GREEN = 0, 224, 96
 _FIRST_HUE = 146
@@ -31,7 +31,7 @@ def draw(pixels: np.ndarray, found: Sequence[Detection]) -> Image.Image:
     detections = [detection for detection in reversed(found) if is_finite(detection)]
     for detection in detections:
         if detection.mask is not None:
-            image.paste(_colour(detection), mask=Image.fromarray(detection.mask * np.uint8(_MASK_OPACITY)))
+            image.paste(_color(detection), mask=Image.fromarray(detection.mask * np.uint8(_MASK_OPACITY)))
     pen = _Pen(image)
     for detection in detections:
         pen.outline(detection)
@@ -49,10 +49,10 @@ class _Pen:
     def outline(self, detection: Detection) -> None:
         if detection.rotated_box is None:
             x1, y1, x2, y2 = _clamped(*detection.box)
-            self._canvas.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=_colour(detection), width=self._width)
+            self._canvas.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=_color(detection), width=self._width)
         else:
             points = _corners(*detection.rotated_box)
-            self._canvas.line([*points, *points[:2]], _colour(detection), self._width, joint="curve")
+            self._canvas.line([*points, *points[:2]], _color(detection), self._width, joint="curve")
 
     def pose(self, detection: Detection) -> None:
         keypoints = detection.keypoints or []
@@ -64,16 +64,16 @@ class _Pen:
         for chain in _SKELETON if len(keypoints) == _COCO_KEYPOINTS else ():
             for a, b in itertools.pairwise(chain):
                 if a in visible and b in visible:
-                    self._canvas.line([visible[a], visible[b]], _colour(detection), self._width)
+                    self._canvas.line([visible[a], visible[b]], _color(detection), self._width)
         for point in visible.values():
-            self._canvas.circle(point, 1.5 * self._width, "white", _colour(detection))
+            self._canvas.circle(point, 1.5 * self._width, "white", _color(detection))
 
     def caption(self, detection: Detection) -> None:
         x, y = _clamped(*detection.box[:2])
         corner = x, max(y - 8 * self._width, 0)
         text = f"{detection.label} {detection.score:.3g}"
         background = self._canvas.textbbox(corner, text, self._font, stroke_width=self._width)
-        self._canvas.rectangle(background, fill=_colour(detection))
+        self._canvas.rectangle(background, fill=_color(detection))
         self._canvas.text(corner, text, "black", self._font)
 
 
@@ -88,7 +88,7 @@ def _clamped(*coordinates: float) -> tuple[float, ...]:
     return tuple(min(max(value, -_MAX_COORDINATE), _MAX_COORDINATE) for value in coordinates)
 
 
-def _colour(detection: Detection) -> Colour:
+def _color(detection: Detection) -> Color:
     if not detection.number:
         return _GREEN
     return ImageColor.getrgb(f"hsv({(_FIRST_HUE + _HUE_STEP * detection.number) % 360:.0f}, 70%, 100%)")

@@ -45,7 +45,7 @@ def read_image(path: Path, mode: str = "RGB") -> np.ndarray:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow brings colour down to 8 bits, but leaves deep grey as it was stored."""
+    """Pillow brings color down to 8 bits, but leaves deep gray as it was stored."""
     tiff = getattr(image, "tag_v2", {})
     bits = max(tiff.get(_Tag.BitsPerSample, [16]))
     is_wide = image.mode == "F" or (image.mode == "I" and image.format != "PPM")  # A PGM comes scaled to 16 bits.
@@ -53,16 +53,16 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         raise ValueError("signed, 32-bit and floating-point pixels have no agreed white: save it with 8 or 16 bits")
     has_planes = tiff.get(_Tag.PlanarConfiguration) == _PLANES and len(image.getbands()) > 1
     if has_planes and bits > 8 and image.info["compression"] == "raw":
-        raise ValueError("uncompressed 16-bit colour in separate planes is not supported: save it compressed")
+        raise ValueError("uncompressed 16-bit color in separate planes is not supported: save it compressed")
     if not image.mode.startswith("I"):
         return image
     stored = np.asarray(image)
     if bits == 16 and 0 < stored.max() < 1 << 12:
         raise ValueError(f"its 16-bit pixels reach only {stored.max()}, which is black: scale them to the full range")
-    grey = (stored >> (bits - 8)).astype("uint8")
+    gray = (stored >> (bits - 8)).astype("uint8")
     if "transparency" in image.info:
-        grey[stored == image.info["transparency"]] = 255
-    return Image.fromarray(~grey if tiff.get(_Tag.PhotometricInterpretation) == _MIN_IS_WHITE else grey)
+        gray[stored == image.info["transparency"]] = 255
+    return Image.fromarray(~gray if tiff.get(_Tag.PhotometricInterpretation) == _MIN_IS_WHITE else gray)
 
 
 def _opaque(image: Image.Image) -> Image.Image:

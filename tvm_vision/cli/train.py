@@ -84,7 +84,7 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def _read(folder: Path) -> "tuple[list[np.ndarray], int]":
-    """The grey images, and how many could not be read."""
+    """The gray images, and how many could not be read."""
     from tqdm import tqdm
 
     from .folders import find_images

@@ -1,4 +1,4 @@
-"""Bilinear sampling along one axis: ranges of pixels, and the two neighbours of a sample."""
+"""Bilinear sampling along one axis: ranges of pixels, and the two neighbors of a sample."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -36,11 +36,11 @@ def onnx_nms(inputs: Inputs, schedule: Schedule) -> Results:
     limit = tirx.min(tirx.max(inputs.scalar("max_output_boxes_per_class", "int32"), 0), n)
     overlap = Overlap(inputs.scalar("iou_threshold", "float32", least=0, most=1))
     threshold = _score_threshold(inputs)
-    is_centred = inputs.scalar("center_point_box", "int32") != 0
-    from_centres, from_corners = corners(given, "cxcywh", "float32"), ordered_corners(given, 0, "float32")
+    is_centered = inputs.scalar("center_point_box", "int32") != 0
+    from_centers, from_corners = corners(given, "cxcywh", "float32"), ordered_corners(given, 0, "float32")
 
     def boxes_of(images: Expr) -> te.Tensor:
-        return te.compute((images, n, 4), lambda *i: select(is_centred, from_centres[i], from_corners[i]), "corners")
+        return te.compute((images, n, 4), lambda *i: select(is_centered, from_centers[i], from_corners[i]), "corners")
 
     single, several = select(classes == 1, batch, 0), select(classes == 1, 0, batch)
     list_scores = te.compute((single, n), lambda b, i: table[b, 0, i], "list_scores")

@@ -39,7 +39,7 @@ def relay_nms(inputs: Inputs, schedule: Schedule) -> Results:
 
     Whatever is not kept is -1. `capacity` is an upper bound on `max_output`, and a negative `max_output` is no limit.
     An IoU equal to the threshold suppresses, and a threshold of 0 leaves the valid rows as they are. A row of a
-    negative class suppresses nothing. A row whose score is not positive is no candidate, and does not count towards
+    negative class suppresses nothing. A row whose score is not positive is no candidate, and does not count toward
     the limit: it is kept unless the limit has been reached.
     """
     data = inputs.tensor("data", ["batch", "n", "columns"], "float32")

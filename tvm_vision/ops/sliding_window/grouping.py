@@ -1,6 +1,5 @@
 """OpenCV's groupRectangles with its usual eps of 0.2, for which integer arithmetic gives the same result."""
 
-import functools
 from typing import NamedTuple
 
 from tvm import tirx
@@ -22,11 +21,6 @@ class Rectangle(NamedTuple):
     def tolerance(self) -> Expr:
         """OpenCV's `delta`: how far an edge of a similar rectangle can be from the same edge of this one."""
         return (self.width + self.height) // 10
-
-    def is_similar(self, other: "Rectangle") -> Expr:
-        smaller = Rectangle(0, 0, tirx.min(self.width, other.width), tirx.min(self.height, other.height))
-        distances = (tirx.max(a - b, b - a) for a, b in zip(self.edges, other.edges, strict=True))
-        return functools.reduce(tirx.max, distances) <= smaller.tolerance
 
     @property
     def widened(self) -> "Rectangle":

@@ -33,9 +33,9 @@ class _Output:
     multi_label: bool = False
 
     @classmethod
-    def declare(cls, inputs: Inputs, dtype: str, nms_free: bool, *labelling: bool) -> "_Output":
+    def declare(cls, inputs: Inputs, dtype: str, nms_free: bool, *labeling: bool) -> "_Output":
         x = inputs.tensor("output", ["batch", "n", "channels"] if nms_free else ["batch", "channels", "n"], dtype)
-        return cls(x, nms_free, *labelling)
+        return cls(x, nms_free, *labeling)
 
     @property
     def dtype(self) -> str:

@@ -15,7 +15,7 @@ def textures(rng: np.random.Generator, count: int, width: int, height: int) -> n
     return (128 + 250 * blurred).clip(0, 255).astype("uint8")
 
 
-def labelled_patches(rng: np.random.Generator, count: int, side: int, contrast: float) -> tuple[np.ndarray, np.ndarray]:
+def labeled_patches(rng: np.random.Generator, count: int, side: int, contrast: float) -> tuple[np.ndarray, np.ndarray]:
     """Patches, and uint8 labels. The first third are 1, and have one texture blended in."""
     patches = textures(rng, count + 1, side, side)
     labels = np.arange(count) < count // 3
@@ -26,11 +26,11 @@ def labelled_patches(rng: np.random.Generator, count: int, side: int, contrast: 
 def haar_inputs(rng: np.random.Generator, features: int, samples: int, side: int) -> tuple[np.ndarray, np.ndarray]:
     every = haar_feature_set(side, side)
     chosen = np.sort(rng.choice(len(every), features, replace=False))
-    return reference.integral_image(labelled_patches(rng, samples, side, 1)[0]), every[chosen]
+    return reference.integral_image(labeled_patches(rng, samples, side, 1)[0]), every[chosen]
 
 
 def stump_inputs(rng: np.random.Generator, features: int, samples: int, spread: float = 30) -> tuple[np.ndarray, ...]:
-    """Values that lean towards their labels, their order, the labels and weights."""
+    """Values that lean toward their labels, their order, the labels and weights."""
     labels = rng.integers(2, size=samples, dtype="uint8")
     weights = rng.lognormal(0, 1, samples)
     values = (spread * (rng.normal(size=(features, samples)) + rng.normal(size=(features, 1)) * labels)).astype("int32")
