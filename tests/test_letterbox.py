@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tvm_vision as tv
+from tests.images import noise
 from tvm_vision.selfcheck.samples import random_image
 
 SIZES = [(333, 150), (160, 96), (320, 192), (480, 270), (37, 91), (1, 1), (700, 2), (3, 500), (161, 97)]
@@ -11,13 +12,9 @@ SIZES = [(333, 150), (160, 96), (320, 192), (480, 270), (37, 91), (1, 1), (700, 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def noise(rng, width, height):
-    return rng.integers(256, size=(height, width, 3), dtype="uint8")
-
-
 def test_sizes_and_run_time_options(once, rng):
     for size, input_wh in zip(SIZES, [(160, 96), (131, 67), (1, 1)] * 3, strict=True):
-        batch = np.stack([noise(rng, *size), random_image(rng, *size, 3)])
+        batch = np.stack([noise(rng, *size, 3), random_image(rng, *size, 3)])
         once.check("letterbox", batch, input_wh)
         once.check("letterbox", batch, input_wh, pad=127.5, swap_rb=False, scale=1)
     assert once.letterbox(batch[:0], (8, 6)).shape == (0, 3, 6, 8)
@@ -25,7 +22,7 @@ def test_sizes_and_run_time_options(once, rng):
 
 def test_within_a_level_of_opencv(either, rng):
     for width, height in SIZES:
-        image, gain = noise(rng, width, height), min(160 / width, 96 / height)
+        image, gain = noise(rng, width, height, 3), min(160 / width, 96 / height)
         w, h = max(round(width * gain), 1), max(round(height * gain), 1)
         expected, left, top = np.full((96, 160, 3), 114), (160 - w) // 2, (96 - h) // 2
         expected[top : top + h, left : left + w] = cv2.resize(image, (w, h))
@@ -35,7 +32,7 @@ def test_within_a_level_of_opencv(either, rng):
 
 @pytest.mark.parametrize(("convention", "dtype"), [("darknet", "float16"), ("top_left", "float64")])
 def test_a_list_of_different_sizes(once, rng, convention, dtype):
-    images = [noise(rng, *size) for size in SIZES]
+    images = [noise(rng, *size, 3) for size in SIZES]
     for some in (images[:4], images[4:6], images[6:]):
         once.check("letterbox", some, (150, 99), letterbox=convention, dtype=dtype)
 
@@ -43,7 +40,7 @@ def test_a_list_of_different_sizes(once, rng, convention, dtype):
 def test_antialiasing_is_pytorchs(either, rng):
     options = {"letterbox": "stretch", "mean": MEAN, "std": STD, "antialias": True}
     for size in SIZES:
-        image = noise(rng, *size)
+        image = noise(rng, *size, 3)
         rgb = torch.from_numpy(image).permute(2, 0, 1).flip(0)[None].double() / 255
         resized = torch.nn.functional.interpolate(rgb, (67, 131), mode="bilinear", antialias=True)
         expected = (resized.numpy() - np.reshape(MEAN, (3, 1, 1))) / np.reshape(STD, (3, 1, 1))
@@ -51,7 +48,7 @@ def test_antialiasing_is_pytorchs(either, rng):
 
 
 def test_a_gray_image_fills_three_normalized_planes(once, rng):
-    images = [noise(rng, 333, 150)[..., 0], noise(rng, 37, 91)[..., :1]]
+    images = [noise(rng, 333, 150, 3)[..., 0], noise(rng, 37, 91, 3)[..., :1]]
     found = once.check("letterbox", images, (64, 48), scale=1, mean=(1, 2, 3), std=2)
     assert found[0, :, 0, 0].tolist() == [56.5, 56, 55.5]
     once.check("letterbox", images, (64, 48), std=np.float32(STD), swap_rb=False)
@@ -72,7 +69,7 @@ def test_bgra_to_gray_is_opencvs(once, rng):
 
 
 def test_one_image_stretched(once, rng):
-    assert once.check("letterbox", noise(rng, 50, 20), (31, 64), letterbox="stretch").shape == (1, 3, 64, 31)
+    assert once.check("letterbox", noise(rng, 50, 20, 3), (31, 64), letterbox="stretch").shape == (1, 3, 64, 31)
 
 
 @pytest.mark.parametrize("convention", ["darknet", "ultralytics", "top_left", "stretch"])
@@ -86,7 +83,7 @@ def test_unletterbox_is_the_inverse(convention):
 
 
 def test_a_list_in_a_pytorch_graph(rng):
-    images = [torch.from_numpy(noise(rng, *size)) for size in SIZES[:3]]
+    images = [torch.from_numpy(noise(rng, *size, 3)) for size in SIZES[:3]]
 
     def fit(images):
         return tv.letterbox(images, (150, 99), letterbox="darknet", dtype=torch.float16)

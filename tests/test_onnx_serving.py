@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from tests import c
+from tests.commands import contents
 from tests.disks import full_disk
 from tests.examples import example
 from tests.sessions import (
@@ -41,10 +42,6 @@ def served(folder, provider=CPU):
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(str(folder / LIBRARY_NAME))
     return onnxruntime.InferenceSession(folder / MODEL_NAME, options, [provider])
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")
