@@ -17,8 +17,6 @@ from tvm_vision.cli import main
 from tvm_vision.runtime import libraries
 from tvm_vision.runtime.places import place_of
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
 _EMULATED = ["emulator-forward", "emulator-backward"]
 _ONCE = ["cpu", "gpu" if HAS_GPU else "emulator-shuffled"]
 

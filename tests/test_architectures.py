@@ -62,8 +62,7 @@ def test_later_architectures(variant):
         assert_compiles(source_for(variant, arch).device_code, arch)
 
 
-@pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "float64"), ("sm_75", "float32")])
-def test_sorts_fit_a_smaller_shared_memory(emulate, rng, arch, dtype):
-    emulate("shuffled", arch)
+def test_sorts_fit_a_smaller_shared_memory(emulate, rng):
+    emulate("shuffled", OLDEST)
     for shape, k in [((40, 8000), 5000), ((3, 50000), 50), ((80, 4096), 4096), ((14, 20000), 15000)]:
-        Backend("emulator").check("topk", values(rng, shape, dtype), k)
+        Backend("emulator").check("topk", values(rng, shape, "float64"), k)

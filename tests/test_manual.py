@@ -54,6 +54,7 @@ def test_an_operator_is_five_new_files(tmp_path):
         with open(tmp_path / name, "x") as file:
             file.write(code)
     program = """
+import sys; sys.modules["torch"] = None  # TVM imports it otherwise, which takes seconds.
 import tvm_vision.relax
 from tvm_vision.cli import main
 from tvm_vision.compiler.lower import lower

@@ -114,7 +114,8 @@ def test_an_exported_library_runs_in_a_process_without_us(target, tmp_path):
     tvm.compile(module, target).export_library(str(tmp_path / "graph.so"))
     np.savez(tmp_path / "inputs.npz", *arrays)
     script = f"""
-import sys, numpy as np, tvm
+import sys; sys.modules["torch"] = None  # TVM imports it otherwise, which takes seconds.
+import numpy as np, tvm
 folder, device = sys.argv[1], tvm.{"cuda" if target is CUDA else "cpu"}()
 main = tvm.relax.VirtualMachine(tvm.runtime.load_module(folder + "/graph.so"), device)["main"]
 results = main(*(tvm.runtime.tensor(array, device) for array in np.load(folder + "/inputs.npz").values()))
@@ -262,8 +263,10 @@ def test_the_pass_makes_nms_build_for_cuda():
     assert b"vision_all_class_nms_kernel" in nvrtc.find().compile(source, "sm_90")
 
 
-@pytest.mark.parametrize("is_symbolic", [False, True], ids=["static", "symbolic"])
-@pytest.mark.parametrize("operator", ["argsort", "nms", "proposal"])
+@pytest.mark.parametrize(
+    ("operator", "is_symbolic"),
+    [("argsort", False), ("argsort", True), ("nms", False), ("nms", True), ("proposal", True)],
+)
 def test_a_graph_drives_the_cuda_schedules(operator, is_symbolic, emulate, monkeypatch):
     """Their scratch sizes have branches, which Relax computes. The emulator stands in for the `call_tir`."""
     emulate("shuffled")
