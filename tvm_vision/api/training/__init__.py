@@ -1,4 +1,4 @@
-"""Training: assigning targets to anchors, and the backward pass of RoIAlign."""
+"""Training: assigning targets to anchors, sampling, losses, and the backward pass of RoIAlign."""
 
 from tvm_vision.moved import forwarder
 

@@ -34,6 +34,15 @@ class MatchBoxes(Request[te.Tensor]):
     low: Expr
     allows_low_quality: Expr
 
+    @classmethod
+    def declare(
+        cls, inputs: Inputs, anchors: te.Tensor, targets: te.Tensor, count_dtype: str = "int32"
+    ) -> "MatchBoxes":
+        """Declares the arguments that follow the boxes."""
+        count = inputs.tensor("target_count", targets.shape[:1], count_dtype, "constant", label="count")
+        high, low = (inputs.scalar(name, dtype_of(targets)) for name in ("high", "low"))
+        return cls(anchors, targets, count, high, low, inputs.scalar("allow_low_quality", "int32") != 0)
+
     @property
     def shape(self) -> tuple[Expr, Expr]:
         return self.targets.shape[0], self.anchors.shape[1]
@@ -148,10 +157,7 @@ def match_boxes(
     dtype = compute_type(anchor_dtype, target_dtype)
     anchors = inputs.tensor("anchors", ["anchor_batch", "n", 4], anchor_dtype)
     targets = inputs.tensor("targets", ["batch", "g", 4], target_dtype)
-    count = inputs.tensor("target_count", ["batch"], count_dtype, "constant", label="count")
     given, batch = anchors.shape[0], targets.shape[0]
     inputs.require(tirx.any(given == 1, given == batch), "anchors: expected 1 or {} images, got {}", batch, given)
-    high, low = inputs.scalar("high", dtype), inputs.scalar("low", dtype)
-    allows_low_quality = inputs.scalar("allow_low_quality", "int32") != 0
     anchors, targets = (corners(boxes, "xyxy", dtype) for boxes in (anchors, targets))
-    return {"matches": schedule(MatchBoxes(anchors, targets, count, high, low, allows_low_quality))}
+    return {"matches": schedule(MatchBoxes.declare(inputs, anchors, targets, count_dtype))}

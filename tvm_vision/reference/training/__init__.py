@@ -1,1 +1,1 @@
-"""Training: assigning targets to anchors, and the backward pass of RoIAlign."""
+"""Training: assigning targets to anchors, sampling, losses, and the backward pass of RoIAlign."""
