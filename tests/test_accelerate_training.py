@@ -5,6 +5,7 @@ import functools
 import math
 import multiprocessing
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ from tests.torchvision_models import (
     randomize,
 )
 from tvm_vision.pytorch import accelerate
-from tvm_vision.pytorch.torchvision_models.assignment import Sampler
+from tvm_vision.pytorch.torchvision_models import sampled_cells
 
 TRAINED = ["faster", "mask", "keypoint", "retinanet"]
 SHAPES = (64, 96), (150, 111), (40, 70)
@@ -168,6 +169,7 @@ def unusual_matchers(model):
     [
         unusual_matchers,
         lambda model: model.rpn.eval(),
+        lambda model: model.to(memory_format=torch.channels_last),
         lambda model: model.backbone.requires_grad_(False),
         lambda model: setattr(model.transform, "min_size", (48, 56, 64, 72)),
         lambda model: setattr(model.transform, "fixed_size", (80, 48)),
@@ -226,24 +228,38 @@ def test_under_autocast(family):
         assert (gradients[name] - gradient).norm() <= 2 * (stock[name] - gradient).norm() + 0.1 * gradient.norm(), name
 
 
-@pytest.mark.parametrize(("positives", "negatives"), [(10, 20), (2, 20), (10, 3), (0, 5), (0, 0)])
-def test_a_sample_has_the_stock_counts_and_is_uniform(positives, negatives):
-    torch.manual_seed(0)
-    draws = 2000
-    labels = torch.tensor([1] * positives + [0] * negatives + [-1] * 15)[torch.randperm(positives + negatives + 15)]
-    stock = _utils.BalancedPositiveNegativeSampler(12, 0.35)
-    rows = labels.expand(draws, -1).to(DEVICE)
-    sample = Sampler.of("sampler", stock)(rows == 1, rows == 0)
-    is_taken = torch.zeros_like(rows, dtype=torch.bool).scatter(1, sample.indices, sample.is_real).cpu()
-    assert torch.equal(sample.is_positive, (rows.gather(1, sample.indices) == 1) & sample.is_real)
-    assert not is_taken[:, labels == -1].any()
-    for label, (stock_mask,) in zip((1, 0), stock([labels]), strict=True):
-        own = is_taken[:, labels == label].double()
-        count, size = int(stock_mask.sum()), own.shape[1]
-        assert own.sum(1).tolist() == [count] * draws
-        if size:  # How often each box is taken, and each pair.
-            chances = torch.full((size, size), count * (count - 1) / (size * (size - 1))).fill_diagonal_(count / size)
-            assert ((own.T @ own / draws - chances).abs() <= 4.5 * (chances * (1 - chances) / draws).sqrt()).all()
+@pytest.mark.parametrize(
+    ("change", "uses_patches"),
+    [
+        (lambda head: None, True),
+        (lambda head: setattr(head.conv[0][0], "padding_mode", "replicate"), False),
+        (lambda head: head.conv[0].__setitem__(1, nn.Tanh()), False),
+        (lambda head: setattr(head.conv[0][1], "forward", torch.tanh), False),
+        (lambda head: head.conv.append(copy.deepcopy(head.conv[0])), False),
+        (lambda head: head.cls_logits.register_forward_hook(lambda _, __, logits: logits * 2), False),
+    ],
+)
+def test_only_the_default_rpn_head_learns_from_patches(change, uses_patches, monkeypatch):
+    """The other tests compare the backward pass over whole maps with the stock model's. Here the sample is small."""
+    model = trainable("faster", sample=40)
+    change(model.rpn.head)
+    inputs = batch(3, 0, 7)
+    with mock.patch.object(sampled_cells, "_on_patches", wraps=sampled_cells._on_patches) as on_patches:
+        losses, gradients = step(accelerate(model), *inputs)
+    assert on_patches.called == uses_patches
+    monkeypatch.setattr(sampled_cells, "_is_default", lambda _: False)
+    expected_losses, expected = step(accelerate(model), *inputs)
+    torch.testing.assert_close(losses, expected_losses, rtol=1e-5, atol=0)
+    assert_same_gradients(gradients, expected)
+
+
+def test_patches_under_autocast():
+    model = trainable("faster", sample=40)
+    inputs = batch(3, 0, 7)
+    exact = step(accelerate(copy.deepcopy(model)), *inputs)[1]
+    gradients = step(accelerate(model), *inputs, torch.float16)[1]
+    of_rpn = [{name: value for name, value in own.items() if name.startswith("rpn.")} for own in (gradients, exact)]
+    assert_same_gradients(*of_rpn, tolerance=0.05)
 
 
 def test_sampling_follows_the_seed_and_has_the_stock_mean():
@@ -380,6 +396,23 @@ def test_checkpoints_load_into_the_stock_model_and_back(tmp_path):
         torch.testing.assert_close(fast.model.state_dict(), original, rtol=0, atol=0)
     with pytest.raises(RuntimeError, match=r'Missing key.*"epoch"'):
         fast.load_state_dict({name: value for name, value in original.items() if name != "epoch"})
+
+
+@pytest.mark.parametrize("family", ["faster", "retinanet"])
+def test_losses_can_be_used_alone_and_changed_in_place(family):
+    model = trainable(family)
+    inputs = batch(3, 5)
+    gradients = []
+    for own in (accelerate(model), model):
+        model.zero_grad()
+        *_, loss = own(*inputs).values()
+        loss *= 3
+        for _ in range(2):
+            loss.backward(retain_graph=True)
+        gradients.append({name: parameter.grad for name, parameter in model.named_parameters()})
+    assert_same_gradients(*gradients)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(sum(accelerate(model)(*inputs).values()), [*model.parameters()], create_graph=True)
 
 
 def test_a_layer_can_be_replaced_through_the_accelerated_module():

@@ -9,6 +9,8 @@ import attrs
 import numpy as np
 import torch
 
+from tvm_vision.api.training.steps import grid_anchors
+
 from .parts import is_stock, recognize
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers"}
@@ -85,20 +87,16 @@ def shifted_cells(
     constant: Callable[..., torch.Tensor],
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """The anchors [N, 4] of a generator that shifts cells, in two launches for each level and with no synchronization.
+    """The anchors [N, 4] of a generator that shifts cells, in one launch and with no synchronization.
 
     This is for training, where the shape of the batch changes too often for a cache.
     """
-    steps = torch.arange(max(max(level.shape[-2:]) for level in features), dtype=dtype, device=batch.device)
     levels = []
     for cells, level in zip(generator.module.cell_anchors, features, strict=True):
         height, width = level.shape[-2:]
-        cells = constant(tuple(map(tuple, cells.tolist())), dtype) if cells.is_cpu else cells.to(steps)
-        across = constant((batch.shape[-1] // width, 0) * 2, dtype)
-        down = constant((0, batch.shape[-2] // height) * 2, dtype)
-        row = cells.addcmul(steps[:width, None, None], across)
-        levels.append(row.addcmul(steps[:height, None, None, None], down).reshape(-1, 4))
-    return torch.cat(levels)
+        cells = constant(tuple(map(tuple, cells.tolist())), dtype) if cells.is_cpu else cells.to(batch.device, dtype)
+        levels.append((cells, height, width, batch.shape[-1] // width, batch.shape[-2] // height))
+    return grid_anchors(levels)
 
 
 def _frozen(value: Any) -> Hashable:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from tvm_vision.api.rcnn.rois import roi_align
-
 from .step import Step
 
 _UNSEEN = -1
@@ -23,9 +21,9 @@ class Positives(NamedTuple):
     matches: torch.Tensor
 
     def by_image(self) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """The index, boxes and matches of each image that has any."""
-        rows = zip(self.rois[:, 1:].split(self.counts), self.matches.split(self.counts), strict=True)
-        return ((image, boxes, matches) for image, (boxes, matches) in enumerate(rows) if len(boxes))
+        """The index, RoIs and matches of each image that has any."""
+        rows = zip(self.rois.split_with_sizes(self.counts), self.matches.split_with_sizes(self.counts), strict=True)
+        return ((image, *own) for image, own in enumerate(rows) if self.counts[image])
 
 
 def mask_loss(logits: torch.Tensor, positives: Positives, step: Step) -> torch.Tensor:
@@ -33,8 +31,8 @@ def mask_loss(logits: torch.Tensor, positives: Positives, step: Step) -> torch.T
     if not len(logits):
         return logits.sum().to(step.dtype)
     _, classes, height, width = logits.shape
-    step.targets.check_labels(classes)
-    expected = torch.cat([_pooled_masks(step, *own, (height, width)) for own in positives.by_image()])
+    step.targets.check(classes)
+    expected = torch.cat([step.mask_targets(*own, (height, width)) for own in positives.by_image()])
     own_class = logits.gather(1, positives.labels.view(-1, 1, 1, 1).expand(-1, 1, height, width))
     return functional.binary_cross_entropy_with_logits(own_class.to(step.dtype), expected)
 
@@ -52,23 +50,11 @@ def keypoint_loss(logits: torch.Tensor, positives: Positives, step: Step) -> tor
     return total / (cells != _UNSEEN).sum().clamp(min=1)
 
 
-def _pooled_masks(
-    step: Step, image: int, boxes: torch.Tensor, matches: torch.Tensor, size: tuple[int, int]
-) -> torch.Tensor:
-    """[K, 1, *size]. No more masks are resized and converted to floats than there are RoIs."""
-    masks = step.targets.given[image]["masks"]
-    if len(matches) < len(masks):
-        masks = masks[matches]
-        matches = torch.arange(len(masks), device=masks.device)
-    rois = torch.cat([matches[:, None], boxes], 1)
-    return roi_align(step.resized_masks(image, masks).to(step.dtype), rois, size)
-
-
-def _heatmap_cells(step: Step, image: int, boxes: torch.Tensor, matches: torch.Tensor, side: int) -> torch.Tensor:
+def _heatmap_cells(step: Step, image: int, rois: torch.Tensor, matches: torch.Tensor, side: int) -> torch.Tensor:
     """[K, keypoints]: each keypoint's flat index in its RoI's heatmap. One on the far edge is in the last cell."""
     keypoints = step.targets.given[image]["keypoints"][matches]
     points = keypoints[..., :2] * step.targets.zoom[image, :, :2]
-    near, far = boxes[:, None].split(2, -1)
+    near, far = rois[:, None, 1:].split(2, -1)
     cells = ((points - near) * (side / (far - near))).floor().masked_fill(points == far, side - 1)
     is_seen = ((cells >= 0) & (cells < side)).all(2) & (keypoints[..., 2] > 0)
     return (cells[..., 1] * side + cells[..., 0]).where(is_seen, _UNSEEN).long()

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, MutableMapping, Sequence
+from collections.abc import Container, MutableMapping, Sequence
 from typing import Any, Self
 
 import attrs
 import torch
 
-from tvm_vision.api.rcnn.rois import multiscale_roi_align, roi_align
+from tvm_vision.api.rcnn.rois import multiscale_roi_align, roi_align, roi_align_backward
+from tvm_vision.api.untraced import untraced
 from tvm_vision.pytorch.cuda_graphs import Tensors
 
 from .parts import recognize
@@ -93,20 +94,10 @@ class Pooler:
             raise ValueError(f"{self.path}.featmap_names: expected some of {list(maps)}, got {self.names}")
         levels = self.levels if isinstance(self.levels, Levels) else self.levels.settle(self.module, features, tallest)
         features = [level if level.dtype == features[0].dtype else level.to(features[0].dtype) for level in features]
-        if len(features) == 1:
-            return _pool(roi_align, features[0], rois, self.output_size, levels.scales[0], self.sampling_ratio)
-        if not _is_regular(levels, len(features)):
+        if len(features) > 1 and not _is_regular(levels, len(features)):
             return self._level_by_level(features, rois, levels)
-        return _pool(
-            multiscale_roi_align,
-            features,
-            rois,
-            self.output_size,
-            levels.scales,
-            self.sampling_ratio,
-            canonical_scale=levels.canonical_scale,
-            canonical_level=int(levels.canonical_level),
-        )
+        canonical = {"canonical_scale": levels.canonical_scale, "canonical_level": int(levels.canonical_level)}
+        return self._pool(features, rois, levels.scales[: len(features)], **canonical)
 
     def _level_by_level(self, features: Sequence[torch.Tensor], rois: torch.Tensor, levels: Levels) -> torch.Tensor:
         """As in torchvision, a box whose position has no feature map pools to zeros."""
@@ -115,21 +106,47 @@ class Pooler:
         def pooled(position: int) -> torch.Tensor:
             own = rois.clone()
             own[:, 0].masked_fill_(positions != position, -1)  # Boxes of no image pool to zeros.
-            return _pool(
-                roi_align, features[position], own, self.output_size, levels.scales[position], self.sampling_ratio
-            )
+            return self._pool([features[position]], own, [levels.scales[position]])
 
         return functools.reduce(torch.Tensor.add_, map(pooled, range(min(len(features), len(levels.scales)))))
 
+    def _pool(
+        self, features: Sequence[torch.Tensor], rois: torch.Tensor, scales: Sequence[float], **canonical: Any
+    ) -> torch.Tensor:
+        options = {"scales": scales, "sampling_ratio": self.sampling_ratio, **canonical}
+        if torch.is_grad_enabled():
+            return _RoiAlign.apply(rois, self.output_size, options, *features)
+        return _roi_align(features, rois, self.output_size, options)
 
-def _pool(
-    function: Callable[..., torch.Tensor], features: Any, rois: torch.Tensor, size: Any, *arguments: Any, **options: Any
+
+def _roi_align(
+    features: Sequence[torch.Tensor], rois: torch.Tensor, size: Any, options: dict[str, Any]
 ) -> torch.Tensor:
-    """Only a call through `torch.ops` records a gradient. A direct call is quicker."""
-    if not torch.is_grad_enabled():
-        return function(features, rois, size, *arguments, **options)
-    operator = getattr(torch.ops.tvm_vision, function.__name__).default
-    return operator(features, [rois], [size] if isinstance(size, int) else size, *arguments, **options)
+    if len(features) == 1:
+        return roi_align(features[0], rois, size, options["scales"][0], options["sampling_ratio"])
+    return multiscale_roi_align(features, rois, size, **options)
+
+
+class _RoiAlign(torch.autograd.Function):
+    """It is for eager mode alone, where it takes a fraction of the host's time that `torch.ops` would."""
+
+    @staticmethod
+    def forward(ctx: Any, rois: torch.Tensor, size: Any, options: dict[str, Any], *features: torch.Tensor) -> Any:
+        """The gradients get the features' layout, which the layers before them expect."""
+        finest = features[0]
+        is_channels_last = not finest.is_contiguous() and finest.is_contiguous(memory_format=torch.channels_last)
+        ctx.sizes = finest.shape[0], *([level.shape[axis] for level in features] for axis in (2, 3))
+        ctx.options = options | {"layout": "NHWC" if is_channels_last else "NCHW"}
+        ctx.save_for_backward(rois)
+        return _roi_align(features, rois, size, options)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        levels = roi_align_backward(gradient, *ctx.saved_tensors, *ctx.sizes, **ctx.options)
+        if ctx.options["layout"] == "NHWC":
+            levels = tuple(level.permute(0, 3, 1, 2) for level in levels)
+        return None, None, None, *levels
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,31 +5,27 @@ that run on the real boxes alone: the mask and keypoint heads, and a box head th
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import attrs
 import torch
-from torch.nn import functional
 
-from tvm_vision.api.training.matching import encode_boxes
+from tvm_vision.api.training.steps import SampledRois, box_head_losses, rpn_losses, sample_anchors, sample_rois
 from tvm_vision.pytorch.cuda_graphs import Tensors
 
-from .assignment import BACKGROUND, Matcher, Sampler, gather_rows
+from .assignment import Matcher, Sampler
+from .fused_losses import fused_losses
 from .instance_losses import Positives, keypoint_loss, mask_loss
 from .parts import is_stock, require_stock, require_unpatched
 from .pooling import Inferred
 from .readback import Readback
-from .regions import are_below, as_rois
+from .sampled_cells import outputs_at
 from .step import Step
 from .targets import Targets
-from .two_stage import Branch, TwoStage, mixes_boxes
+from .two_stage import Outputs, TwoStage, mixes_boxes
 
 _RPN_STEPS = "assign_targets_to_anchors", "compute_loss"
 _HEAD_STEPS = "select_training_samples", "add_gt_proposals", "assign_targets_to_proposals", "subsample"
-_BETA = 1 / 9
-"""Where torchvision's smooth L1 losses turn from quadratic to linear."""
-_PADDING = -1
-"""The label of a row that counts in no loss."""
 
 
 @attrs.frozen
@@ -45,15 +41,6 @@ class Assigner:
         require_stock(f"{path}.box_coder", part.box_coder, "BoxCoder", "encode", "encode_single")
         matcher = Matcher.of(f"{path}.proposal_matcher", part.proposal_matcher)
         return cls(matcher, Sampler.of(f"{path}.fg_bg_sampler", part.fg_bg_sampler))
-
-
-class Sampled(NamedTuple):
-    """The RoIs that the heads learn from, each field [B, S, ...] in the order of a `Sample`."""
-
-    rois: torch.Tensor
-    labels: torch.Tensor
-    matches: torch.Tensor
-    deltas: torch.Tensor
 
 
 @attrs.frozen
@@ -89,18 +76,20 @@ class RcnnLosses:
         proposer = self.model.proposer
         maps = step.features(self.model.backbone)
         features = list(maps.values())
-        logits, deltas = proposer.outputs(features)
+        outputs = proposer.outputs(features)
         anchors = step.anchors(proposer.generator, features)
         with torch.no_grad():
-            sampled = self._sample(step.targets, *proposer.propose(logits, deltas, anchors, step.sizes))
+            sampled = self._sample(step.targets, *proposer.propose(*outputs, anchors, step.sizes))
         # The counts start for the host now, and as much work as possible is queued before they are needed.
-        real = None if self._can_pad else Readback((sampled.labels >= 0).sum(1))
-        positive = Readback((sampled.labels > 0).sum(1)) if self.model.masks or self.model.keypoints else None
-        rpn_losses = _rpn_losses(self.rpn, logits, deltas, anchors, step.targets, proposer.weights) if self.rpn else {}
-        losses = _box_losses(self.model.boxes, step, maps, sampled, real.tolist() if real else None)
-        if positive:
-            losses |= self._instance_losses(step, maps, sampled, positive.tolist())
-        return losses | rpn_losses
+        can_pad, has_instances = self._can_pad, self.model.masks or self.model.keypoints
+        counts = Readback(sampled.counts) if has_instances or not can_pad else None
+        rpn = self._rpn_losses(self.rpn, features, outputs, anchors, step.targets) if self.rpn else {}
+        if counts and not can_pad:
+            sampled = _first_rows(sampled, int(counts.wait()[0].sum()))
+        losses = self._box_losses(step, maps, sampled)
+        if counts and has_instances:
+            losses |= self._instance_losses(step, maps, sampled, counts.wait()[0][0].tolist())
+        return losses | rpn
 
     @property
     def _can_pad(self) -> bool:
@@ -108,29 +97,38 @@ class RcnnLosses:
         layers = self.model.boxes.head, self.model.boxes.predictor
         return self.heads.sampler.size <= self.model.proposer.selection.limit and all(map(_is_row_wise, layers))
 
-    def _sample(self, targets: Targets, proposals: torch.Tensor, count: torch.Tensor) -> Sampled:
-        """The targets' own boxes are candidates too."""
-        boxes = torch.cat([proposals[..., 1:], targets.boxes], 1)
-        is_real = torch.cat([are_below(count, proposals.shape[1]), are_below(targets.count, targets.boxes.shape[1])], 1)
-        if self.heads.matcher.allow_low_quality:
-            boxes.masked_fill_(~is_real[..., None], 0)  # Padding may be no target's best match.
-        matches = self.heads.matcher(boxes, targets)
-        own = matches.clamp(min=0)
-        # Of the boxes with no target, `BACKGROUND` becomes class 0 and `IGNORED` becomes `_PADDING`.
-        labels = targets.labels.gather(1, own).where(matches >= 0, matches + 1).where(is_real, _PADDING)
-        sample = self.heads.sampler(labels > 0, labels == 0)
-        boxes = gather_rows(boxes, sample.indices)
-        own = own.gather(1, sample.indices)
-        return Sampled(
-            as_rois(boxes),
-            labels.gather(1, sample.indices).where(sample.is_real, _PADDING),
-            own,
-            encode_boxes(gather_rows(targets.boxes, own), boxes, weights=self.model.weights),
-        )
+    def _sample(self, targets: Targets, proposals: torch.Tensor, count: torch.Tensor) -> SampledRois:
+        images, rows, _ = proposals.shape
+        matching = self.heads.matcher.against(targets)
+        sampling = self.heads.sampler.draw(images, rows + targets.boxes.shape[1], proposals.device)
+        return sample_rois(proposals, count, targets.boxes, targets.labels, matching, sampling, self.model.weights)
 
-    def _instance_losses(self, step: Step, maps: Tensors, sampled: Sampled, counts: list[int]) -> Tensors:
-        fields = sampled.rois, sampled.labels, sampled.matches
-        positives = Positives(counts, *(_first_rows(field, counts) for field in fields))
+    def _rpn_losses(
+        self,
+        assigner: Assigner,
+        features: list[torch.Tensor],
+        outputs: Outputs,
+        anchors: torch.Tensor,
+        targets: Targets,
+    ) -> Tensors:
+        proposer = self.model.proposer
+        images, per_cell, _, _ = outputs[0][0].shape
+        matching = assigner.matcher.against(targets)
+        sampling = assigner.sampler.draw(images, anchors.shape[0], anchors.device)
+        sampled = sample_anchors(anchors, per_cell, targets.boxes, matching, sampling, proposer.weights)
+        logits, deltas = outputs_at(sampled.cells, proposer.head, features, outputs)
+        losses = fused_losses(rpn_losses, logits, deltas, sampled)
+        return dict(zip(("loss_objectness", "loss_rpn_box_reg"), losses, strict=True))
+
+    def _box_losses(self, step: Step, maps: Tensors, sampled: SampledRois) -> Tensors:
+        logits, deltas = self.model.boxes(maps, sampled.rois, step.tallest)
+        losses = fused_losses(box_head_losses, logits, deltas.flatten(1), sampled)
+        step.targets.check(logits.shape[1])
+        return dict(zip(("loss_classifier", "loss_box_reg"), losses, strict=True))
+
+    def _instance_losses(self, step: Step, maps: Tensors, sampled: SampledRois, counts: list[int]) -> Tensors:
+        total = sum(counts)
+        positives = Positives(counts, sampled.rois[:total], sampled.labels[:total], sampled.matches[:total])
         losses = {}
         if masks := self.model.masks:
             losses["loss_mask"] = mask_loss(masks(maps, positives.rois, step.tallest), positives, step)
@@ -139,59 +137,9 @@ class RcnnLosses:
         return losses
 
 
-def _rpn_losses(
-    assigner: Assigner,
-    logits: Sequence[torch.Tensor],
-    deltas: Sequence[torch.Tensor],
-    anchors: torch.Tensor,
-    targets: Targets,
-    weights: tuple[float, ...],
-) -> Tensors:
-    """Only the sampled anchors are encoded."""
-    matches = assigner.matcher(anchors, targets)
-    indices, is_positive, is_real = assigner.sampler(matches >= 0, matches == BACKGROUND)
-    matched = gather_rows(targets.boxes, matches.gather(1, indices).clamp(min=0))
-    expected = encode_boxes(matched, anchors[indices], weights=weights)
-    objectness = gather_rows(_by_anchor(logits, 1), indices)[..., 0].to(anchors.dtype)
-    predicted = gather_rows(_by_anchor(deltas, 4), indices).to(anchors.dtype)
-    entropy = functional.binary_cross_entropy_with_logits(
-        objectness, is_positive.to(anchors.dtype), is_real.to(anchors.dtype), reduction="sum"
-    )
-    total = is_real.sum()
-    return {
-        "loss_objectness": entropy / total,
-        "loss_rpn_box_reg": _smooth_l1(predicted, expected, is_positive) / total,
-    }
-
-
-def _box_losses(branch: Branch, step: Step, maps: Tensors, sampled: Sampled, counts: list[int] | None) -> Tensors:
-    """With `counts`, the layers run on each image's real RoIs alone."""
-    rois, labels, expected = (_first_rows(field, counts) for field in (sampled.rois, sampled.labels, sampled.deltas))
-    logits, deltas = branch(maps, rois, step.tallest)
-    step.targets.check_labels(logits.shape[1])
-    predicted = gather_rows(deltas.flatten(1).unflatten(1, (-1, 4)), labels.clamp(min=0)[:, None])[:, 0]
-    return {
-        "loss_classifier": functional.cross_entropy(logits.to(step.dtype), labels, ignore_index=_PADDING),
-        "loss_box_reg": _smooth_l1(predicted.to(step.dtype), expected, labels > 0) / (labels >= 0).sum(),
-    }
-
-
-def _smooth_l1(predicted: torch.Tensor, expected: torch.Tensor, is_positive: torch.Tensor) -> torch.Tensor:
-    """The sum over the positives. The other rows of `expected` need not be finite."""
-    expected = expected.where(is_positive[..., None], predicted.detach())
-    return functional.smooth_l1_loss(predicted, expected, beta=_BETA, reduction="sum")
-
-
-def _by_anchor(levels: Sequence[torch.Tensor], fields: int) -> torch.Tensor:
-    """From each level's [B, A * fields, H, W] to [B, N, fields], in the order of the anchors."""
-    return torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2).reshape(len(levels[0]), -1, fields)
-
-
-def _first_rows(rows: torch.Tensor, counts: list[int] | None) -> torch.Tensor:
-    """Each image's first rows, or all of them, in one list."""
-    if counts is None:
-        return rows.flatten(0, 1)
-    return torch.cat([rows[image, :count] for image, count in enumerate(counts)])
+def _first_rows(sampled: SampledRois, rows: int) -> SampledRois:
+    *fields, counts = sampled
+    return SampledRois._make([*(field[:rows] for field in fields), counts])
 
 
 def _is_row_wise(layer: Any) -> bool:

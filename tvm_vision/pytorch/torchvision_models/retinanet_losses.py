@@ -4,17 +4,19 @@ from typing import Any, ClassVar, Self
 
 import attrs
 import torch
-from torch.nn import functional
 
-from tvm_vision.api.training.matching import encode_boxes
+from tvm_vision.api.training.matching import match_boxes
+from tvm_vision.api.training.steps import retinanet_losses
 from tvm_vision.pytorch.cuda_graphs import Tensors
 
 from .anchors import Generator
-from .assignment import IGNORED, Matcher, gather_rows
-from .focal_loss import FocalLoss
+from .assignment import Matcher
+from .fused_losses import fused_losses
 from .parts import coding_of, kind_of, require_stock, require_unpatched
 from .step import Step
 
+_BETAS = {"l1": 0.0, "smooth_l1": 1.0}
+"""The box losses that are fused, as smooth L1 losses."""
 _EPS = 1e-7
 """What torchvision adds to the denominators of generalized IoU."""
 
@@ -50,36 +52,30 @@ class RetinaNetLosses:
         features = list(step.features(self.backbone).values())
         outputs = self.head(features)
         anchors = step.anchors(self.generator, features)
-        logits = outputs["cls_logits"]
-        step.targets.check_labels(logits.shape[2], least=0)
-        matches = self.matcher(anchors, step.targets)
-        is_positive = matches >= 0
-        shares = 1 / (is_positive.sum(1, keepdim=True).clamp(min=1) * len(matches)).to(step.dtype)
+        targets, matcher = step.targets, self.matcher
+        rule = targets.count, matcher.high, matcher.low
+        matches = match_boxes(anchors, targets.boxes, *rule, allow_low_quality=matcher.allow_low_quality)
+        logits, deltas = outputs["cls_logits"], outputs["bbox_regression"]
+        targets.check(logits.shape[2], least=0)
+        beta = _BETAS.get(self.head.regression_head._loss_type)
         # The large loss comes last, so that the backward pass starts with it, and the GPU has work at once.
-        regression = self._regression_loss(step, outputs, anchors, matches, shares)
-        labels = step.targets.labels.gather(1, matches.clamp(min=0))
-        classification = FocalLoss.apply(logits, labels, is_positive, shares * (matches != IGNORED))
-        return {"classification": classification, "bbox_regression": regression}
+        iou_loss = self._iou_loss(step, outputs, anchors, matches) if beta is None else None
+        arguments = anchors, matches, targets.boxes, targets.labels, self.weights, beta or 0.0
+        classification, l1_loss = fused_losses(retinanet_losses, logits, deltas, *arguments)
+        return {"classification": classification, "bbox_regression": l1_loss if iou_loss is None else iou_loss}
 
-    def _regression_loss(
-        self, step: Step, outputs: Tensors, anchors: torch.Tensor, matches: torch.Tensor, shares: torch.Tensor
-    ) -> torch.Tensor:
-        """`shares` [B, 1] is the weight of each of an image's positives."""
+    def _iou_loss(self, step: Step, outputs: Tensors, anchors: torch.Tensor, matches: torch.Tensor) -> torch.Tensor:
         head, targets = self.head.regression_head, step.targets
-        if head._loss_type not in ("l1", "smooth_l1", "giou"):
+        if head._loss_type != "giou":
             own = [{"boxes": boxes[:length]} for boxes, length in zip(targets.boxes, targets.lengths, strict=True)]
             return head.compute_loss(own, outputs, [anchors] * len(own), matches)
         # Any other anchor has itself as its target, and deltas of 0, so that its loss is finite.
         is_positive = (matches >= 0)[..., None]
-        boxes = gather_rows(targets.boxes, matches.clamp(min=0)).where(is_positive, anchors)
+        boxes = targets.boxes.gather(1, matches.clamp(min=0)[..., None].expand(-1, -1, 4)).where(is_positive, anchors)
         deltas = outputs["bbox_regression"].to(step.dtype).where(is_positive, 0)
-        if head._loss_type == "giou":
-            scaled = deltas / step.constant(self.weights, step.dtype)
-            losses = _giou_loss(*_decoded(scaled, anchors, head.box_coder.bbox_xform_clip), boxes)
-        else:
-            loss = functional.l1_loss if head._loss_type == "l1" else functional.smooth_l1_loss
-            losses = loss(deltas, encode_boxes(boxes, anchors, weights=self.weights), reduction="none")
-        return (losses.where(is_positive, 0) * shares[..., None]).sum()
+        scaled = deltas / step.constant(self.weights, step.dtype)
+        losses = _giou_loss(*_decoded(scaled, anchors, head.box_coder.bbox_xform_clip), boxes)
+        return (losses.where(is_positive, 0).sum(1) / is_positive.sum(1).clamp(min=1)).mean()
 
 
 def _require_stock_loss(path: str, head: Any, kind: str) -> None:

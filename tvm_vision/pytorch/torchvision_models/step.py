@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn import functional
 
+from tvm_vision.api.training.steps import mask_targets
 from tvm_vision.pytorch.cuda_graphs import Tensors
 
 from .anchors import Anchors, Generator, shifted_cells
@@ -16,6 +16,9 @@ from .targets import Targets, checked_targets
 
 
 class Step:
+    targets: Targets
+    """They are ready once `features` has been called."""
+
     def __init__(
         self,
         transform: Any,
@@ -38,7 +41,7 @@ class Step:
             zooms = [(width / image.shape[2], height / image.shape[1]) for (height, width), image in pairs]
         self.dtype = torch.promote_types(self._batch.dtype, torch.float32)
         """That of boxes and losses, which is never half precision."""
-        self.targets = Targets(targets, zooms, self.constant, self.dtype)
+        self._given, self._zooms = targets, zooms
         self.tallest = max(height for height, _ in self._resized_hw)
         self._context = Context(cached_anchors, self.tallest, is_padded=False)
 
@@ -48,9 +51,9 @@ class Step:
         return self.constant(tuple((width, height) for height, width in self._resized_hw), torch.int32)
 
     def features(self, backbone: torch.nn.Module) -> Tensors:
-        """Raises for a bad box only once the backbone is queued, so that the GPU has work while the host waits."""
+        """The targets are prepared only once the backbone is queued, so that the GPU has work meanwhile."""
         maps = by_name(backbone(self._batch))
-        self.targets.check_boxes()
+        self.targets = Targets(self._given, self._zooms, self.constant, self.dtype)
         return maps
 
     def anchors(self, generator: Generator, features: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -59,11 +62,13 @@ class Step:
             return shifted_cells(generator, self._batch, features, self.constant, self.dtype)
         return self._context.anchors(generator, self._batch, features).to(self.dtype)
 
-    def resized_masks(self, image: int, masks: torch.Tensor) -> torch.Tensor:
-        """[K, 1, H, W], from some of an image's masks. torchvision resizes all, as floats, and keeps them as bytes."""
+    def mask_targets(self, image: int, rois: torch.Tensor, matches: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+        """[K, 1, *size], for RoIs of one image. torchvision would resize all its masks, and keep them as bytes."""
+        masks = self._given[image]["masks"]
         if self._is_transformed:
-            return masks[:, None]
-        return functional.interpolate(masks[:, None].byte(), self._resized_hw[image])
+            return mask_targets(masks, rois, matches, masks.shape[1:], size)
+        masks = masks.view(torch.uint8) if masks.dtype == torch.bool else masks.byte()
+        return mask_targets(masks, rois, matches, self._resized_hw[image], size)
 
 
 def _needs_own_transform(

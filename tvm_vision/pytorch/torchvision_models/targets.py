@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from tvm_vision.api import checks
 from tvm_vision.pytorch.cuda_graphs import Tensors
 
 from .readback import Readback
@@ -24,7 +26,7 @@ class InvalidBoxError(ValueError, AssertionError):
 
 
 class Targets:
-    """Their values are checked on the device, and `check_boxes` and `check_labels` read the verdict later."""
+    """Their values start for the host at once, and `check` reads them later. Until then, they may be anything."""
 
     def __init__(
         self,
@@ -42,26 +44,25 @@ class Targets:
         """[B, G, 4]. G is at least 1, and the padding is 0."""
         self.labels = self._padded("labels", torch.int64)
         """[B, G]."""
-        self._summary = Readback(torch.stack([self._has_valid_sides().sum(), *self.labels.aminmax()]))
+        checks.detached("targets' boxes", self.boxes)
+        self._on_host = Readback(self.boxes, self.labels)
 
-    def check_boxes(self) -> None:
-        valid_sides, _, _ = self._summary.tolist()
-        if valid_sides == 2 * sum(self.lengths):
-            return
-        invalid = (~self._has_valid_sides().all(2)).nonzero().tolist()
-        image, row = next((image, row) for image, row in invalid if row < self.lengths[image])
-        box = self.given[image]["boxes"][row].tolist()
-        raise InvalidBoxError(
-            f"targets[{image}]['boxes'][{row}]: expected a finite box with positive height and width, got {box}"
-        )
-
-    def check_labels(self, classes: int, least: float = -math.inf) -> None:
+    def check(self, classes: int, least: float = -math.inf) -> None:
         """A label that a head has no output for would be an index out of bounds, which ends all use of a GPU."""
-        _, lowest, highest = self._summary.tolist()
-        if lowest < least or highest >= classes:
-            label = highest if highest >= classes else lowest
-            image = (self.labels == label).nonzero()[0, 0].item()
-            raise ValueError(f"targets[{image}]['labels']: expected classes from 0 to {classes - 1}, got {label}")
+        boxes, labels = self._on_host.wait()
+        near, far = boxes[..., :2], boxes[..., 2:]
+        is_valid = ((-math.inf < near) & (near < far) & (far < math.inf)).all(2)
+        if np.count_nonzero(is_valid) < sum(self.lengths):
+            image, row = next((image, row) for image, row in np.argwhere(~is_valid) if row < self.lengths[image])
+            box = self.given[image]["boxes"][row].tolist()
+            raise InvalidBoxError(
+                f"targets[{image}]['boxes'][{row}]: expected a finite box with positive height and width, got {box}"
+            )
+        if labels.max() >= classes or labels.min() < least:
+            image, row = np.argwhere((labels >= classes) | (labels < least))[0]
+            raise ValueError(
+                f"targets[{image}]['labels']: expected classes from 0 to {classes - 1}, got {labels[image, row]}"
+            )
 
     def _padded(self, field: str, dtype: torch.dtype) -> torch.Tensor:
         inner = [size for size in _SHAPES[field] if isinstance(size, int)]
@@ -70,10 +71,6 @@ class Targets:
         rows = [target[field].to(dtype) if len(target["boxes"]) else None for target in self.given]
         none = self.count.new_empty(0, *inner, dtype=dtype)
         return pad_sequence([none if own is None else own for own in rows], batch_first=True)
-
-    def _has_valid_sides(self) -> torch.Tensor:
-        sides = self.boxes[..., 2:] - self.boxes[..., :2]
-        return (sides > 0) & (sides < math.inf)
 
 
 def checked_targets(targets: Any, images: Sequence[torch.Tensor], fields: Sequence[str]) -> Sequence[Tensors]:

@@ -20,6 +20,9 @@ _MOST_PADDED_PROPOSALS = 10_000
 _MOST_PADDED_DETECTIONS = 1_000
 """Ten times torchvision's default limits. At these, one image's pooled features take 500 MB and 200 MB."""
 
+Outputs = tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]
+"""Of an RPN's head: each level's logits [B, A, H, W], and each level's deltas [B, 4A, H, W]."""
+
 
 @attrs.frozen
 class Proposer:
@@ -47,8 +50,7 @@ class Proposer:
         anchors = context.anchors(self.generator, batch, features)
         return Regions(*self.propose(logits, deltas, anchors, sizes), context.is_padded)
 
-    def outputs(self, features: list[torch.Tensor]) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-        """Each level's logits [B, A, H, W] and deltas [B, 4A, H, W]."""
+    def outputs(self, features: list[torch.Tensor]) -> Outputs:
         return _uniform_levels(*self.head(features))
 
     def propose(
@@ -149,9 +151,7 @@ class TwoStage:
         return {"boxes": found.boxes, "labels": found.classes, "scores": found.scores, "count": count}
 
 
-def _uniform_levels(
-    logits: Sequence[torch.Tensor], deltas: Sequence[torch.Tensor]
-) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+def _uniform_levels(logits: Sequence[torch.Tensor], deltas: Sequence[torch.Tensor]) -> Outputs:
     """An RPN head's outputs in one type, and with one number of anchors for each cell, as `fpn_proposal` takes them."""
     outputs = of_one_type([*logits, *deltas])
     logits, deltas = outputs[: len(logits)], outputs[len(logits) :]
