@@ -2,17 +2,20 @@
 
 1. The first pass compacts a tile's candidates and rank-sorts them into a run.
 2. Each further pass merges 16 runs, by ranking every item in the others.
-3. The last pass decides all tiles at once. A task tests its boxes against the earlier boxes that are not yet known to
-   be suppressed, and waits only for those that would suppress one of its own. It publishes its decisions as bit masks,
-   and finds where its survivors go by counting the earlier bits. The task that reaches the limit cancels the rest.
+3. The last pass decides all tiles at once. A task indexes its tile (`tile_index.py`), and its threads look up the
+   earlier boxes that are not yet known to be suppressed. It waits only for those that would suppress one of its own. It
+   publishes its decisions as bit masks, and finds where its survivors go by counting the earlier bits. The task that
+   reaches the limit cancels the rest.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from tvm import tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, cast, select
+from tvm_vision.language.expr import Expr, cast, dtype_of, select
+from tvm_vision.ops.boxes.boxes import touch
 from tvm_vision.ops.nms.greedy import SuppressClasses
 from tvm_vision.ops.sort.keys import last_key, score_key
 
@@ -25,11 +28,13 @@ from ..primitives.memory import atomic, load_volatile
 from ..primitives.warp import ballot
 from ..primitives.work_sharing import JobBoard
 from .marks import list_marked
+from .tile_index import TileIndex
 from .warp_greedy import decide_in_warp
 
 _WAY_BITS = 4
 _WAYS = 1 << _WAY_BITS
 _SEARCHES_IN_FLIGHT = 8
+_LISTED_PER_THREAD = 4
 _KEPT, _SUPPRESSED = range(2)
 
 
@@ -113,10 +118,11 @@ class CrowdedClass:
 
         list_marked(block, self.scan, arrays.marks, (self.b, self.c), (first, first + count), put)
         index = ir.let(listed[tirx.min(block.thread, count - 1)])
-        keys[block.thread] = score_key(ir.let(self.request.scores[self.b, index, self.c]))
+        key = score_key(ir.let(self.request.scores[self.b, index, self.c]))
+        keys[block.thread] = select(block.thread < count, key, last_key(keys.dtype))
         block.sync()
         with ir.when(block.thread < count):
-            position = first + count_before(lambda i: keys[i], count, block.thread)
+            position = first + count_before(lambda i: keys[i], block.threads, block.thread)
             arrays.keys[self.owner, 0, position] = keys[block.thread]
             arrays.indices[self.owner, 0, position] = index
         with ir.when(block.lane < 2):
@@ -161,37 +167,52 @@ class CrowdedClass:
         return total.value
 
 
-class _Suppressors:
-    """A box's suppressors in a `BoxTile` that are still undecided, as a word for every 32 slots."""
+class _Overlaps:
+    """The boxes of an indexed tile whose IoU with one box is over the threshold, as a word for every 32 slots."""
 
-    def __init__(self, block: Block, tile: BoxTile, box: Candidate, slots: Expr) -> None:
-        self._words = ir.local("suppressors", block.warps, "uint32")
+    def __init__(
+        self, block: Block, near: Callable[[Expr], Expr], exceeds: Callable[[Expr], Expr], is_wanted: Expr
+    ) -> None:
+        """`near(word)` gives the bits of the slots to test with `exceeds(slot)`.
+
+        One loop takes those of all words, so that a warp makes only as many tests as its busiest lane.
+        """
+        self._words = ir.local("overlaps", block.warps, "uint32")
         self._nonzero = ir.variable(0, "uint32")
-        slots = ir.let(slots)
-        for word in ir.loop(tirx.ceildiv(slots, WARP)):
-            self._words[word] = tile.suppressors(box, word, first_bits(slots - word * WARP))
-            self._nonzero.value |= select(self._words[word] != 0, bit(word), 0)
+        words_left, left, found = (ir.variable(0, "uint32") for _ in range(3))
+        word = ir.variable(0)
+        with ir.when(is_wanted):
+            for i in ir.unroll(block.warps):
+                words_left.value |= select(near(i) != 0, bit(i), 0)
+        with ir.repeat((words_left.value | left.value) != 0):
+            with ir.when(left.value == 0):
+                word.value = pop_bit(words_left)
+                left.value = near(word.value)
+                found.value = 0
+            lane = pop_bit(left)
+            with ir.when(exceeds(ir.let(word.value * WARP + lane))):
+                found.value |= bit(lane)
+                self._words[word.value] = found.value
+                self._nonzero.value |= bit(word.value)
+
+    def __iter__(self) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over the number and the bits of each word that has any, and has not been forgotten."""
+        left = ir.variable(self._nonzero.value)
+        with ir.repeat(left.value != 0):
+            word = pop_bit(left)
+            yield word, ir.let(self._words[word])
 
     @property
     def exist(self) -> Expr:
         return self._nonzero.value != 0
 
-    def pop(self, word: Expr) -> Expr:
-        suppressors = ir.let(
-            tirx.if_then_else(has_bit(self._nonzero.value, word), self._words[word], cast(0, "uint32"))
-        )
-        self._nonzero.value &= ~bit(word)
-        return suppressors
+    def forget(self, word: Expr, condition: Expr) -> None:
+        self._nonzero.value &= ~select(condition, bit(word), 0)
 
-    def update(self, decisions: ir.Array, is_undecided: ir.Variable) -> None:
-        """Forgets the suppressors that were suppressed, and clears `is_undecided` if one was kept."""
-        left = ir.variable(self._nonzero.value)
-        with ir.repeat(left.value != 0):
-            word = pop_bit(left)
-            with ir.when((self._words[word] & decisions[word, _KEPT]) != 0):
-                is_undecided.value = False
-            with ir.when((self._words[word] & ~decisions[word, _SUPPRESSED]) == 0):
-                self._nonzero.value &= ~bit(word)
+    def pop(self, word: Expr) -> Expr:
+        bits = ir.let(tirx.if_then_else(has_bit(self._nonzero.value, word), self._words[word], cast(0, "uint32")))
+        self._nonzero.value &= ~bit(word)
+        return bits
 
 
 class _TileDecision:
@@ -204,26 +225,34 @@ class _TileDecision:
         self._earlier_words = ir.let(tile * block.warps)
         self._in_tile = block.shared("tile_decisions", (block.warps, 2), "uint32")
         """The decisions about the boxes in the `BoxTile`."""
+        self._victims = block.shared("victims", block.warps, "uint32")
+        """The boxes in the `BoxTile` that an earlier tile's survivors suppress."""
         rank = tile * block.threads + block.thread
         self._rank = ir.let(tirx.min(rank, crowd.size - 1))
         self._is_undecided = ir.variable(rank < crowd.size)
+        self._box = self._read(self._rank)
+        self._stop_at_limit()
+        crowd.tile.put(self._box)
+        with ir.when(block.lane == 0):
+            self._victims[block.warp] = 0
+        self._share(0, ~ballot(self._is_undecided.value))
+        self._index = TileIndex(block, crowd.tile, dtype_of(crowd.request.boxes))
 
     def run(self) -> None:
         block = self._block
-        tile = self._crowd.tile
         is_undecided = self._is_undecided
-        box = self._read(self._rank)
-        self._stop_at_limit()
-        tile.put(box)
-        block.sync()
         # These are found first, so that the later tiles which wait for this one do not also wait for that.
-        in_own_tile = _Suppressors(block, tile, box, select(is_undecided.value, block.thread, 0))
+        in_own_tile = self._suppressors_in_tile()
         word = ir.variable(0)
         is_any_undecided = ir.variable(block.any(is_undecided.value))
         with ir.repeat(is_any_undecided.value, word.value < self._earlier_words):
             self._stop_at_limit()
-            self._test_against(box, *self._list_earlier(word))
-            is_any_undecided.value = block.any(is_undecided.value)
+            listed, count = self._list_earlier(word)
+            done = ir.variable(0)
+            with ir.repeat(is_any_undecided.value, done.value < count):
+                slot = ir.let(done.value + block.thread)
+                is_any_undecided.value = self._test_against(ir.let(listed[tirx.min(slot, count - 1)]), slot < count)
+                done.value += block.threads
         kept = self._decide(in_own_tile)
         self._publish(_KEPT, kept)
         self._publish(_SUPPRESSED, ~kept)
@@ -235,20 +264,45 @@ class _TileDecision:
         count = load_volatile(crowd.arrays.counts[crowd.b, crowd.c])
         self._is_undecided.value = tirx.all(self._is_undecided.value, count < crowd.request.limit)
 
-    def _list_earlier(self, first_word: ir.Variable) -> tuple[Expr, Expr]:
-        """Takes up to a tile of the next boxes that may be kept. Returns this thread's rank, and their number."""
+    def _suppressors_in_tile(self) -> _Overlaps:
         block = self._block
-        listed = block.shared("listed_ranks", block.threads, "int32")
+        return self._overlaps(
+            self._box,
+            lambda word: first_bits(block.thread - word * WARP),
+            lambda earlier: (self._box.box, earlier),
+            self._is_undecided.value,
+        )
+
+    def _overlaps(
+        self, box: Candidate, among: Callable[[Expr], Expr], in_order: Callable[[Any], tuple[Any, Any]], is_wanted: Expr
+    ) -> _Overlaps:
+        """`among(word)` masks the tile's boxes, and `in_order(one of them)` gives the pair with the later box first."""
+        tile = self._crowd.tile
+        bins = self._index.bins(box.shrunk)
+
+        def exceeds(slot: Expr) -> Expr:
+            result = ir.variable(False)
+            with ir.when(touch(box.shrunk, tile.shrunk(slot))):
+                result.value = self._crowd.request.overlap.exceeds(*in_order(tile.box(slot)))
+            return result.value
+
+        return _Overlaps(self._block, lambda word: self._index.near(bins, word) & among(word), exceeds, is_wanted)
+
+    def _list_earlier(self, first_word: ir.Variable) -> tuple[ir.Array, Expr]:
+        """Takes the next few tiles' worth of boxes that may be kept. Returns their ranks and their number."""
+        block = self._block
+        capacity = block.threads * _LISTED_PER_THREAD
+        listed = block.shared("listed_ranks", capacity, "int32")
         taken = block.shared("taken", 2, "int32")
         word = ir.let(first_word.value + block.thread)
         bits = ir.variable(0, "uint32")
         with ir.when(word < self._earlier_words):
             bits.value = ~self._decisions(word, _SUPPRESSED)
         before, total = self._crowd.scan(count_bits(bits.value))
-        fits = ir.let(before + count_bits(bits.value) <= block.threads)
-        with ir.when(tirx.all(before <= block.threads, tirx.Not(fits))):
+        fits = ir.let(before + count_bits(bits.value) <= capacity)
+        with ir.when(tirx.all(before <= capacity, tirx.Not(fits))):
             taken[0], taken[1] = block.thread, before
-        with ir.when(tirx.all(total <= block.threads, block.thread == 0)):
+        with ir.when(tirx.all(total <= capacity, block.thread == 0)):
             taken[0], taken[1] = block.threads, total
         slot = ir.variable(before)
         with ir.repeat(fits, bits.value != 0):
@@ -256,28 +310,43 @@ class _TileDecision:
             slot.value += 1
         block.sync()
         first_word.value += taken[0]
-        return ir.let(select(block.thread < taken[1], listed[block.thread], 0)), ir.let(taken[1])
+        return listed, ir.let(taken[1])
 
-    def _test_against(self, box: Candidate, rank: Expr, count: Expr) -> None:
-        """Waits until each box is suppressed, or has no suppressor left among the `count` listed boxes."""
+    def _test_against(self, rank: Expr, exists: Expr) -> Expr:
+        """Each thread takes an earlier box, and waits until that is decided or threatens none of the tile's.
+
+        Returns whether any box of the tile is still undecided.
+        """
         block = self._block
-        tile = self._crowd.tile
         is_undecided = self._is_undecided
-        tile.put(self._read(rank))
-        block.sync()
-        suppressors = _Suppressors(block, tile, box, select(is_undecided.value, count, 0))
-        is_waiting = ir.variable(block.any(suppressors.exist))
-        with ir.repeat(is_waiting.value):
-            words = [self._decisions(rank // WARP, kind) for kind in (_KEPT, _SUPPRESSED)]
-            self._share(*(ballot(has_bit(word, rank % WARP)) for word in words))
-            was_undecided = ballot(is_undecided.value)
-            suppressors.update(self._in_tile, is_undecided)
-            undecided = ballot(is_undecided.value)
-            with ir.when(undecided != was_undecided):
-                self._publish(_SUPPRESSED, ~undecided)
-            is_waiting.value = block.any(tirx.all(is_undecided.value, suppressors.exist))
+        is_kept, is_suppressed = map(ir.variable, self._decision(rank))
+        earlier = self._read(rank)
+        threatened = self._overlaps(
+            earlier,
+            lambda word: ~self._in_tile[word, _SUPPRESSED],
+            lambda own: (own, earlier.box),
+            tirx.all(exists, tirx.Not(is_suppressed.value)),
+        )
+        is_waiting = ir.variable(True)
+        is_any_undecided = ir.variable(True)
+        with ir.repeat(is_waiting.value, is_any_undecided.value):
+            with ir.when(threatened.exist, tirx.Not(is_kept.value)):
+                is_kept.value, is_suppressed.value = self._decision(rank)
+            for word, bits in threatened:
+                with ir.when(is_kept.value):
+                    atomic("Or", self._victims[word], bits)
+                is_moot = (bits & ~self._in_tile[word, _SUPPRESSED]) == 0
+                threatened.forget(word, tirx.any(is_kept.value, is_suppressed.value, is_moot))
+            is_waiting.value = block.any(threatened.exist)
+            is_undecided.value = tirx.all(is_undecided.value, tirx.Not(has_bit(self._victims[block.warp], block.lane)))
+            suppressed = ir.let(~ballot(is_undecided.value))
+            with ir.when(block.lane == 0, suppressed != self._in_tile[block.warp, _SUPPRESSED]):
+                self._in_tile[block.warp, _SUPPRESSED] = suppressed
+                self._publish(_SUPPRESSED, suppressed)
+            is_any_undecided.value = block.any(is_undecided.value)
+        return is_any_undecided.value
 
-    def _decide(self, suppressors: _Suppressors) -> Expr:
+    def _decide(self, suppressors: _Overlaps) -> Expr:
         """A fixed-point iteration within the tile. Returns the bits of the warp's survivors."""
         block = self._block
         is_undecided = self._is_undecided
@@ -287,7 +356,9 @@ class _TileDecision:
         with ir.repeat(is_any_undecided.value):
             decide_in_warp(block, in_warp, is_undecided, tirx.Not(suppressors.exist), kept)
             self._share(kept.value, ~(kept.value | ballot(is_undecided.value)))
-            suppressors.update(self._in_tile, is_undecided)
+            for word, bits in suppressors:
+                is_undecided.value = tirx.all(is_undecided.value, (bits & self._in_tile[word, _KEPT]) == 0)
+                suppressors.forget(word, (bits & ~self._in_tile[word, _SUPPRESSED]) == 0)
             is_any_undecided.value = block.any(is_undecided.value)
         return ir.let(kept.value)
 
@@ -327,6 +398,10 @@ class _TileDecision:
         crowd = self._crowd
         index = ir.let(crowd.arrays.indices[crowd.owner, crowd.merges % 2, rank])
         return Candidate.read(crowd.request.overlap, crowd.request.boxes, crowd.b, index)
+
+    def _decision(self, rank: Expr) -> list[Expr]:
+        """Whether a box is known to be kept, and whether it is known to be suppressed."""
+        return [has_bit(self._decisions(rank // WARP, kind), rank % WARP) for kind in (_KEPT, _SUPPRESSED)]
 
     def _decisions(self, word: Expr, kind: int) -> Expr:
         """Bits are only ever set, and say all that there is to know, so reading them needs no fence."""

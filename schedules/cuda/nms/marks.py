@@ -37,7 +37,8 @@ def list_marked(
 ) -> Expr:
     """Calls `put(position, index)` for the marked boxes of a row whose position among them is in a half-open window.
 
-    With `count_all`, it returns the number of marked boxes. It ends with a barrier.
+    With `count_all`, it returns the number of marked boxes, and lists them all only if they fit the window. It ends
+    with a barrier.
     """
     first, stop = window
     words = marks.shape[2]
@@ -50,7 +51,7 @@ def list_marked(
         held = [ir.variable(tirx.if_then_else(word < words, marks[*row, word], cast(0, "uint32"))) for word in owned]
         before, total = scan(sum(count_bits(bits.value) for bits in held))
         position = ir.variable(count.value + before)
-        with ir.when(is_from_start or position.value + per_thread * WARP > first):
+        with ir.when(count.value + total <= stop if count_all else position.value + per_thread * WARP > first):
             for word, bits in zip(owned, held, strict=True):
                 with ir.repeat(bits.value != 0, position.value < stop):
                     index = word * WARP + pop_bit(bits)

@@ -32,7 +32,7 @@ class ClassCandidates:
         return ir.let(self._keys[self._block.index, 0, rank]), ir.let(self._indices[self._block.index, 0, rank])
 
     def gather(self, marks: ir.Array, b: Expr, c: Expr, max_listed: Expr) -> Expr:
-        """Lists the first `max_listed` marked boxes, and returns the number of all."""
+        """Returns the number of marked boxes, and lists them if that is at most `max_listed`."""
 
         def put(position: Expr, index: Expr) -> None:
             self._indices[self._block.index, 0, position] = index
