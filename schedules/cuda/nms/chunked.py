@@ -17,20 +17,22 @@ from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select
 from tvm_vision.ops.boxes.boxes import columns_at
 from tvm_vision.ops.nms.greedy import Suppress
-from tvm_vision.ops.sort.keys import passes, score_key
+from tvm_vision.ops.sort.keys import last_key, passes, precedes, score_key
 
 from ..boxes.tile import BoxTile, Candidate
 from ..primitives.bits import bit, first_bits, has_bit, pop_bit
 from ..primitives.block_scan import BlockScan
+from ..primitives.comparison_rank import LaneSums
 from ..primitives.launch import WARP, each, kernel
 from ..primitives.memory import atomic, load_vector, store_through
-from ..primitives.warp import ballot
+from ..primitives.warp import ballot, shuffle
 from ..schedule import CudaSchedule
 from ..sort.dispatch import sort_rows
 from ..sort.segments import Segments
 from .single_block import suppress_in_block
 from .warp_greedy import decide_in_warp
 
+_RANK_SORT_THREADS = 256
 _TILE = 128
 _WORDS = _TILE // WARP
 _MAX_CHUNK = 32 * _TILE
@@ -93,6 +95,23 @@ def _chunks(length: Expr, limit: Expr, config: NmsConfig) -> Iterator[tuple[Expr
         yield ir.host_let(start), ir.host_let(tirx.min(select(i < early_count, early, config.chunk), length - start))
 
 
+def _rank_sort(rows: Segments) -> None:
+    """A block ranks 32 items, and its warps split the row. That is quadratic like NMS itself, and quick to compile."""
+    words = ir.host_let(tirx.ceildiv(rows.length, WARP))
+    with kernel(rows.count * words, _RANK_SORT_THREADS, resident=4) as block:
+        row, own = ir.let(block.index // words), ir.let(block.index % words * WARP + block.lane)
+        key = ir.let(rows.key(row, tirx.min(own, rows.length - 1)))
+        before = ir.variable(0)
+        for first in ir.loop(block.warp * WARP, rows.length, block.threads):
+            other = first + block.lane
+            others = ir.let(tirx.if_then_else(other < rows.length, rows.key(row, other), last_key(rows.key_type)))
+            for lane in ir.unroll(WARP):
+                before.value += cast(precedes(shuffle(others, lane), first + lane, key, own), "int32")
+        rank = LaneSums(block)(before.value)
+        with ir.when(block.warp == 0, own < rows.length):
+            rows.emit_if_in_top_k(row, rank, own)
+
+
 class _Lists:
     """Each image's boxes in order of score, and their state during NMS."""
 
@@ -146,7 +165,10 @@ class _Lists:
         n = request.scores.shape[1]
         length = select(n > self.config.single_block_length, n, 0)  # So that short lists allocate no scratch memory.
         rows = Segments(self.batch, length, key_at, bits_of(dtype_of(request.scores)), emit, request.top_k)
-        sort_rows(program, rows, schedule, single_row=isinstance(self.batch, tirx.IntImm) and self.batch.value == 1)
+        if request.is_preselected:
+            _rank_sort(rows.evaluated())
+        else:
+            sort_rows(program, rows, schedule, single_row=isinstance(self.batch, tirx.IntImm) and self.batch.value == 1)
 
     def compare(self, start: Expr, size: Expr) -> None:
         """A block tests one tile of the chunk against an earlier tile, or against its part of the kept boxes."""

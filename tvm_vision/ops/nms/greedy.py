@@ -36,6 +36,8 @@ class Suppress(Request[tuple[te.Tensor, te.Tensor]]):
     """[B, N]. Boxes suppress only within their group."""
     top_k: Expr | None = None
     """The pre-NMS top-k: only this many of the best boxes are candidates. At most N."""
+    is_preselected: bool = False
+    """A hint that the boxes are the result of a top-k, and so number a few thousand."""
 
     def compute(self, schedule: Schedule) -> tuple[te.Tensor, te.Tensor]:
         order = _best_first(schedule, self.scores, self.top_k)

@@ -8,6 +8,7 @@ from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, select
 from tvm_vision.options import box_columns
 
 from ..boxes.boxes import Overlap, corners
+from ..sort.keys import score_key
 from .detections import MergeClasses
 from .greedy import Suppress, SuppressClasses, Survivors
 from .labels import BestClass, declare_classes, mask_unlisted, no_score
@@ -106,6 +107,33 @@ def suppress_own_boxes(schedule: Schedule, selection: Selection, boxes: te.Tenso
         return te.compute(shape, lambda *index: x[index[0] * classes + index[1], 0, *index[2:]], f"class_{x.name}")
 
     return Survivors(*map(by_class, schedule(selection.request(list_boxes, list_scores))))
+
+
+def detect_in_lists(
+    schedule: Schedule, selection: Selection, boxes: te.Tensor, scores: te.Tensor, lists: int, length: Expr
+) -> Results:
+    """Detections from boxes[B, N, 4] and scores[B, N], where each `length` consecutive boxes are a class.
+
+    The classes come from a top-k and few boxes fail, so each is a list for plain NMS, which uses the whole GPU.
+    """
+    batch, n = scores.shape
+
+    def by_list(x: te.Tensor) -> te.Tensor:
+        shape = batch * lists, length, *list(x.shape)[2:]
+        return te.compute(shape, lambda *i: x[i[0] // lists, i[0] % lists * length + i[1], *i[2:]], f"list_{x.name}")
+
+    limit = tirx.min(tirx.min(selection.max_per_class, selection.max_output), length)
+    kept, counts = schedule(
+        Suppress(
+            by_list(boxes), by_list(scores), selection.score_threshold, selection.overlap, limit, is_preselected=True
+        )
+    )
+    shape = batch, lists, limit
+    indices = te.compute(shape, lambda b, c, i: c * length + cast(kept[b * lists + c, i], "int32"), "kept_indices")
+    keys = te.compute(shape, lambda b, c, i: score_key(scores[b, indices[b, c, i]]), "kept_keys")
+    survivors = Survivors(keys, indices, te.compute(shape[:2], lambda b, c: counts[b * lists + c], "kept_counts"))
+    in_any_class = te.compute((batch, n, lists), lambda b, i, _: scores[b, i], "scores_by_class")
+    return schedule(MergeClasses(survivors, boxes, in_any_class, selection.max_output))
 
 
 @register

@@ -20,7 +20,7 @@ from ..boxes.boxes import Box, Overlap
 from ..boxes.coding import BoxCoder, is_at_least
 from ..nms.detections import MergeClasses
 from ..nms.labels import no_score
-from ..nms.suppression import Selection, detect, in_one_class, suppress_own_boxes
+from ..nms.suppression import Selection, detect, detect_in_lists, in_one_class, suppress_own_boxes
 from ..sort.keys import passes
 from ..sort.level_topk import LevelTopK
 from .softmax import TabulateSoftmax
@@ -76,9 +76,7 @@ def fpn_proposal(
     lengths = [per_cell * area for area in cells]
     best = LevelTopK(batch, lengths, logit_at, compute_dtype, top_k, _slot_fields(candidate, compute_dtype))
     boxes, scores = schedule(best).values()
-    k = best.shape[2]
-    labels = te.compute(scores.shape, lambda b, slot: slot // k, "levels")
-    found = detect(schedule, Selection(overlap, None, top_k, rows), boxes, in_one_class(scores, labels, levels))
+    found = detect_in_lists(schedule, Selection(overlap, None, top_k, rows), boxes, scores, levels, best.shape[2])
 
     def propose(let: Let, row: Expr) -> dict[str, Expr]:
         b = let(row // rows)
