@@ -179,22 +179,22 @@ def test_classes_with_about_as_many_candidates_as_a_warp_has_lanes(on, rng, dtyp
     on.check("multiclass_nms", boxes[None], values, 0.5, score_threshold=0.5, max_per_class=3)
 
 
-@pytest.mark.parametrize(("classes", "survivors"), [(120, 256), (120, 257), (300, 511), (300, 512), (300, 513)])
-def test_about_as_many_survivors_as_one_block_ranks(on, rng, classes, survivors):
-    values = np.zeros((2, 5, classes), "float32")
-    for image in values:
-        image.flat[rng.choice(image.size, survivors, replace=False)] = rng.integers(1, 9, survivors)
-    boxes = np.stack([chain(5)] * 2)
-    found = on.check("multiclass_nms", boxes, values, 0.9, score_threshold=0.5, max_output=600)
-    assert found.count.tolist() == [survivors] * 2
-    on.check("multiclass_nms", boxes, values, 0.9, score_threshold=0.5, max_output=100)
+@pytest.mark.parametrize(("classes", "survivors"), [(20, 240), (20, 241), (20, 4096), (20, 4097), (1100, 500)])
+def test_survivors_are_counted_or_searched_in_either_memory(on, rng, classes, survivors):
+    n = survivors // classes * 2 + 2
+    values = np.zeros((1, n, classes), "float32")
+    values.flat[rng.choice(values.size, survivors, replace=False)] = rng.integers(1, 9, survivors)
+    found = on.check("multiclass_nms", chain(n)[None], values, 0.9, score_threshold=0.5, max_output=4200)
+    assert found.count.tolist() == [survivors]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_many_classes_with_far_more_survivors_than_rows(once, rng, dtype):
-    boxes, values = clustered_boxes(rng, 40, 2)[None].astype(dtype), rng.random((1, 40, 140)).round(2).astype(dtype)
-    once.check("multiclass_nms", boxes, values, 0.5, max_output=30)
-    once.check("multiclass_nms", boxes, values * 0, 0.5, max_output=30)
+@pytest.mark.parametrize("max_output", [30, 600])
+def test_many_classes_with_far_more_survivors_than_rows(once, rng, dtype, max_output):
+    """The lists are trimmed by bisection for few rows, and by radix select for more. The second image has only ties."""
+    boxes, values = np.stack([chain(32)] * 2).astype(dtype), rng.random((2, 32, 140)).round(2).astype(dtype)
+    values[1] = 0
+    once.check("multiclass_nms", boxes, values, 0.9, max_output=max_output)
 
 
 def test_a_class_with_more_candidates_than_its_share_of_memory(once, rng):

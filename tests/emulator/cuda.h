@@ -55,7 +55,8 @@ struct nv_bfloat16 {
 };
 
 inline void __syncthreads() { emulator::barrier(0); }
-inline int __syncthreads_or(int vote) { return emulator::barrier(vote); }
+inline int __syncthreads_count(int vote) { return emulator::barrier(vote); }
+inline int __syncthreads_or(int vote) { return emulator::barrier(vote) != 0; }
 inline void __threadfence() {}
 inline void __nanosleep(unsigned) {}
 inline void __syncwarp() { emulator::exchange(0); }

@@ -112,7 +112,7 @@ const char* run_to_barrier(unsigned threads) {
   running->barrier_vote = 0;
   for (unsigned thread = 0; thread < threads; ++thread) {
     if (fibers[thread]->state != fibers[0]->state) return "only part of a block reached a barrier";
-    running->barrier_vote |= fibers[thread]->offered;
+    running->barrier_vote += fibers[thread]->offered;
   }
   return nullptr;
 }

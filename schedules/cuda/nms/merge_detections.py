@@ -1,173 +1,237 @@
-"""A k-way merge by ranking, from each class's survivors to a table of detections, in one launch after `trimmed`.
+"""A k-way merge by ranking, from each class's survivors to a table of detections, in one launch.
 
-An image's first block pads its table. If the survivors are few, it also rank-sorts them all. Otherwise each class's
-blocks rank its survivors, by searching the other classes' sorted lists. A few further blocks join a class that has most
-of the image's survivors.
+The blocks of an image each number its survivors, class after class, and then rank equal parts of them. Where that is
+much work, they first drop those that cannot be among the best (`trim_survivors.py`). Every block repeats those first
+steps, which takes no longer than waiting for one block to do them.
+
+A survivor's rank is the sum of a search in each other class's sorted list, or where the lists are short, a count of the
+survivors that precede it. The lists are staged in shared memory if they fit.
 """
 
-import attrs
+from collections.abc import Callable
+from typing import NamedTuple
+
 from tvm import tirx
 
 from tvm_vision.language import ir
 from tvm_vision.language.definition import Results
-from tvm_vision.language.expr import Expr, cast, select
+from tvm_vision.language.expr import Expr, cast, clamp, select
 from tvm_vision.ops.nms.detections import DetectionTable, MergeClasses
 from tvm_vision.ops.nms.greedy import Survivors
-from tvm_vision.ops.sort.keys import precedes
+from tvm_vision.ops.sort.keys import last_key, precedes
 
 from ..primitives.block_scan import BlockScan
-from ..primitives.comparison_rank import LaneSums, count_leading
+from ..primitives.comparison_rank import count_leading
 from ..primitives.launch import WARP, Block, kernel
-from ..primitives.warp import ballot
+from ..primitives.memory import atomic
 from ..schedule import CudaSchedule
 from .per_class import PerClassNmsConfig
-from .trim_survivors import has_many_lists, trimmed
+from .trim_survivors import Cutoff
 
-_MAX_RANKED_IN_BLOCK = 512
-"""A heuristic: searching many lists is slow, so one block then ranks this many survivors, not one per thread."""
-_MAX_ROUNDS = 4
-"""A heuristic: the majority class gets further blocks if its own might take more rounds than this."""
+_STAGED_PER_THREAD = 4
+_CHUNK = 16
+"""How many comparisons are unrolled."""
+_COMPARISONS_PER_SEARCH = 12
+_COMPARISONS_PER_UNSTAGED_SEARCH = 48
+_COMPARISONS_PER_QUICK_TRIM = 30_000
+_COMPARISONS_PER_TRIM = 200_000
+"""Heuristics: what a search in one list costs, and what trimming costs a block, in comparisons of two survivors."""
 
 
 @CudaSchedule.program(MergeClasses)
 def merge_classes(request: MergeClasses, schedule: CudaSchedule) -> Results:
-    request = attrs.evolve(request, survivors=trimmed(request.survivors, request.limit))
     with ir.Program("merge_classes") as program:
         table = DetectionTable(program, request)
-        merge_into(table, request.survivors, request.limit, schedule)
+        merge_into(program, table, request.survivors, request.limit, schedule)
     return table.results()
 
 
-def merge_into(table: DetectionTable, survivors: Survivors, limit: Expr, schedule: CudaSchedule) -> None:
+def merge_into(
+    program: ir.Program, table: DetectionTable, survivors: Survivors, limit: Expr, schedule: CudaSchedule
+) -> None:
     """The launch that fills a table of `limit` rows."""
     config = schedule.config(PerClassNmsConfig)
-    batch, classes, capacity = survivors.keys.shape
-    spare = schedule.device.multiprocessors // tirx.max(batch, 1)
-    longest = ir.host_let(tirx.ceildiv(capacity, WARP))
-    parts = ir.host_let(tirx.max(tirx.min(spare // tirx.max(classes, 1), longest), config.merge_blocks))
-    extra = ir.host_let(select(longest > _MAX_ROUNDS * parts, tirx.min(spare, longest - parts), 0))
-    tasks = classes * parts + extra + 1
-    with kernel(batch * tasks, config.merge_threads, resident=1536 // config.merge_threads) as block:
-        image = _Image(block, survivors, limit, table, ir.let(block.index % batch))
-        task = ir.let(block.index // batch)
-        with ir.cases() as case:
-            with case(task == 0):
-                image.pad_and_rank_few()
-            with case():
-                c, part = image.share_of(task - 1, parts, extra)
-                with ir.when(c >= 0):
-                    image.rank_class(c, part, (parts, extra), config.merge_ways)
-
-
-class _Image:
-    def __init__(self, block: Block, survivors: Survivors, limit: Expr, table: DetectionTable, b: Expr) -> None:
-        self._block = block
-        self._table = table
-        self._b = b
-        self._scan = BlockScan(block)
-        self._survivors = survivors
-        self._limit = limit
-        self._classes = survivors.counts.shape[1]
-        self._capacity = max(block.threads, _MAX_RANKED_IN_BLOCK)
-        self._max_ranked = ir.let(select(has_many_lists(survivors), self._capacity, block.threads))
-
-    def pad_and_rank_few(self) -> None:
-        block = self._block
-        table = self._table
-        b = self._b
-        keys, indices, _ = self._survivors
-        total, listed = self._list_survivors()
-        with ir.when(total <= self._max_ranked):
-            all_keys = block.shared("keys", self._capacity, str(keys.dtype))
-            all_indices = block.shared("indices", self._capacity, "int32")
-            for item in block.strided(total):
-                c = ir.let(listed[item, 0])
-                slot = ir.let(listed[item, 1])
-                all_keys[item], all_indices[item] = keys[b, c, slot], indices[b, c, slot]
-            block.sync()
-            for item in block.strided(total):
-                key, index = ir.let(all_keys[item]), ir.let(all_indices[item])
-                rank = ir.variable(0)
-                for other in ir.loop(total):
-                    tie_index = _tie_index(index, other < item)
-                    rank.value += cast(precedes(all_keys[other], all_indices[other], key, tie_index), "int32")
-                with ir.when(rank.value < self._limit):
-                    table.write(b, rank.value, index, ir.let(listed[item, 0]))
-        for row in block.strided(total, self._limit):
+    batch, classes, longest = survivors.keys.shape
+    starts = program.array("list_starts", (batch, classes + 1), "int32")
+    available = schedule.device.multiprocessors * config.merge_blocks // tirx.max(batch, 1)
+    parts = ir.host_let(tirx.max(tirx.min(available, tirx.ceildiv(classes * longest, WARP)), 1))
+    with kernel(batch * parts, config.merge_threads, resident=1024 // config.merge_threads) as block:
+        b, part, limit = map(ir.let, (block.index % batch, block.index // batch, limit))
+        lists = _Lists(block, survivors, starts, b, config.merge_ways)
+        total = lists.count()
+        with ir.when(part * WARP < total, limit > 0):
+            lists.number(total, limit, parts)
+            with ir.when(part * WARP < lists.numbered):
+                with ir.when(lists.is_staged):
+                    lists.stage()
+                _write_ranked(block, lists, table, limit, part, parts)
+        for row in ir.loop(total + part * block.threads + block.thread, limit, parts * block.threads):
             table.pad(b, row)
-        with ir.when(block.thread == 0):
-            table.count[b] = tirx.min(total, self._limit)
+        with ir.when(part == 0, block.thread == 0):
+            table.count[b] = tirx.min(total, limit)
 
-    def share_of(self, number: Expr, parts: Expr, extra: Expr) -> tuple[Expr, Expr]:
-        """A block's class and part. The first `extra` blocks get the majority class, or -1 if there is none."""
-        block = self._block
-        c, part = ir.variable(-1), ir.variable(parts + number)
+
+class _Survivor(NamedTuple):
+    number: Expr
+    key: Expr
+    index: Expr
+
+
+class _Lists:
+    """The sorted lists of one image's classes. The whole block has to call `count`, `number` and `stage`."""
+
+    numbered: Expr
+    """How many survivors have a number."""
+
+    def __init__(self, block: Block, survivors: Survivors, starts: ir.Array, b: Expr, ways: int) -> None:
+        self.b = b
+        self._block = block
+        self._survivors = survivors
+        self._classes = ir.let(survivors.counts.shape[1])
+        self._starts = starts
+        """The number of each class's first survivor. All blocks of an image write the same values."""
+        self._ways = ways
+        self._capacity = block.threads * _STAGED_PER_THREAD
+        self._keys = block.shared("staged_keys", self._capacity, str(survivors.keys.dtype))
+        self._indices = block.shared("staged_indices", self._capacity, "int32")
+
+    @property
+    def is_staged(self) -> Expr:
+        return self.numbered <= self._capacity
+
+    def __getitem__(self, number: Expr) -> _Survivor:
+        key, index = ir.variable(0, self._keys.dtype), ir.variable(0)
         with ir.cases() as case:
-            with case(number >= extra):
-                c.value, part.value = (number - extra) % self._classes, (number - extra) // self._classes
+            with case(self.is_staged):
+                key.value, index.value = self._staged(number)
             with case():
-                total = ir.let(self._total())
-                for other in block.strided(self._classes):
-                    c.value = select(self._survivors.counts[self._b, other] > total // 2, other, c.value)
-                c.value = self._scan(c.value + 1)[1] - 1
-        return c.value, part.value
+                c = self.class_of(number)
+                key.value, index.value = self._read(c, number - self._starts[self.b, c])
+        return _Survivor(number, key.value, index.value)
 
-    def rank_class(self, c: Expr, part: Expr, blocks: tuple[Expr, Expr], ways: int) -> None:
-        """Ranks and writes a class's survivors, 32 at a time. The warps split the searches in the other classes.
+    def class_of(self, number: Expr) -> Expr:
+        return count_leading(self._classes - 1, lambda c: self._starts[self.b, c + 1] <= number, ways=4)
 
-        `blocks` is how many every class has, and how many more the majority class has.
-        """
+    def count(self) -> Expr:
         block = self._block
-        b = self._b
-        keys, indices, counts = self._survivors
-        lane_sums = LaneSums(block)
-        count = ir.let(counts[b, c])
-        base = ir.variable(part * WARP)
-        parts = ir.variable(blocks[0])
-        with ir.when(base.value < count):
-            total = ir.let(self._total())
-            base.value = select(total <= self._max_ranked, count, base.value)
-            parts.value += select(count > total // 2, blocks[1], 0)
-        with ir.repeat(base.value < count):
-            slot = ir.let(tirx.min(base.value + block.lane, count - 1))
-            key, index = ir.let(keys[b, c, slot]), ir.let(indices[b, c, slot])
-            before = ir.variable(0)
-            for other in ir.loop(block.warp, self._classes, block.warps):
-                tie_index = _tie_index(index, other < c)
-                before.value += count_leading(
-                    select(other == c, 0, counts[b, other]),
-                    lambda i: precedes(keys[b, other, i], indices[b, other, i], key, tie_index),
-                    ways,
-                )
-            rank = lane_sums(before.value, everywhere=True) + slot
-            with ir.when(block.warp == 0, base.value + block.lane < count, rank < self._limit):
-                self._table.write(b, rank, index, c)
-            is_past_limit = ballot(rank >= self._limit) != 0
-            base.value = select(is_past_limit, count, base.value + parts.value * WARP)
-
-    def _total(self) -> Expr:
-        part = ir.variable(0)
-        for c in self._block.strided(self._classes):
-            part.value += self._survivors.counts[self._b, c]
-        return self._scan(part.value)[1]
-
-    def _list_survivors(self) -> tuple[Expr, ir.Array]:
-        """The number of survivors, and if they are few, the class and the slot of each."""
-        block = self._block
-        total = ir.variable(0)
-        listed = block.shared("listed", (self._capacity, 2), "int32")
-        for base in ir.loop(0, self._classes, block.threads):
-            c = base + block.thread
-            count = ir.let(tirx.if_then_else(c < self._classes, self._survivors.counts[self._b, c], 0))
-            before, added = self._scan(count)
-            with ir.when(total.value + added <= self._max_ranked):
-                for slot in ir.loop(count):
-                    listed[total.value + before + slot, 0], listed[total.value + before + slot, 1] = c, slot
-            total.value += added
+        total = block.shared("total", 1, "int32")
+        subtotal = ir.variable(0)
+        for c in block.strided(self._classes):
+            subtotal.value += self._survivors.counts[self.b, c]
+        with ir.when(block.thread == 0):
+            total[0] = 0
         block.sync()
-        return ir.let(total.value), listed
+        with ir.when(subtotal.value > 0):
+            atomic("Add", total[0], subtotal.value)
+        block.sync()
+        return ir.let(total[0])
+
+    def number(self, total: Expr, limit: Expr, parts: Expr) -> None:
+        """Numbers the `total` survivors, or at least the best `limit`, for `parts` blocks to rank."""
+        block = self._block
+        scan = BlockScan(block)
+        cutoff = Cutoff(block, scan, self._survivors, self.b)
+        comparisons = select(
+            total <= self._capacity,
+            tirx.min(total, self._classes * _COMPARISONS_PER_SEARCH),
+            tirx.min(self._classes, _COMPARISONS_PER_TRIM) * _COMPARISONS_PER_UNSTAGED_SEARCH,
+        )
+        per_trim = select(cutoff.is_quick(limit), _COMPARISONS_PER_QUICK_TRIM, _COMPARISONS_PER_TRIM)
+        with ir.when(total // 2 > limit, total // parts >= per_trim // comparisons):
+            cutoff.tighten(limit)
+        numbered = ir.variable(0)
+        for base in ir.loop(0, self._classes + 1, block.threads):
+            c = ir.let(base + block.thread)
+            length = ir.variable(0)
+            with ir.when(c < self._classes):
+                length.value = cutoff.length(c)
+            before, added = scan(length.value)
+            with ir.when(c <= self._classes):
+                self._starts[self.b, c] = numbered.value + before
+            numbered.value += added
+        block.sync()
+        self.numbered = ir.let(numbered.value)
+
+    def stage(self) -> None:
+        """The last chunk is padded with keys that precede none."""
+        for number in self._block.strided(tirx.ceildiv(self.numbered, _CHUNK) * _CHUNK):
+            with ir.cases() as case:
+                with case(number < self.numbered):
+                    c = self.class_of(number)
+                    self._keys[number], self._indices[number] = self._read(c, number - self._starts[self.b, c])
+                with case():
+                    self._keys[number], self._indices[number] = last_key(self._keys.dtype), 2**31 - 1
+        self._block.sync()
+
+    def count_before(self, own: _Survivor, split: Expr, splits: Expr) -> Expr:
+        """One of `splits` terms whose sum is a survivor's rank."""
+        before = ir.variable(0)
+        with ir.cases() as case:
+            with case(tirx.Not(self.is_staged)):
+                before.value = self._search(own, split, splits, lambda c, _, slot: self._read(c, slot))
+            with case(self.numbered > self._classes * _COMPARISONS_PER_SEARCH):
+                before.value = self._search(own, split, splits, lambda _, start, slot: self._staged(start + slot))
+            with case():
+                before.value = self._compare_with_all(own, split, splits)
+        return ir.let(before.value)
+
+    def _compare_with_all(self, own: _Survivor, split: Expr, splits: Expr) -> Expr:
+        """Only in its own chunk does the rule for ties differ among a survivor's comparisons."""
+        before = ir.variable(0)
+
+        def compare(chunk: Expr, is_lower_class: Callable[[Expr], Expr]) -> None:
+            for i in ir.unroll(_CHUNK):
+                other = chunk * _CHUNK + i
+                before.value += cast(_precedes(*self._staged(other), is_lower_class(other), own), "int32")
+
+        for chunk in ir.loop(split, tirx.ceildiv(self.numbered, _CHUNK), splits):
+            with ir.cases() as case:
+                with case(chunk == own.number // _CHUNK):
+                    compare(chunk, lambda other: other < own.number)
+                with case():
+                    compare(chunk, lambda _: chunk * _CHUNK < own.number)
+        return before.value
+
+    def _search(self, own: _Survivor, split: Expr, splits: Expr, read: Callable[..., tuple[Expr, Expr]]) -> Expr:
+        """`read(class, its start, slot)` gives a key and an index."""
+        before = ir.variable(0)
+        for c in ir.loop(split, self._classes, splits):
+            start, stop = ir.let(self._starts[self.b, c]), ir.let(self._starts[self.b, c + 1])
+            is_own = tirx.all(start <= own.number, own.number < stop)
+            found = count_leading(
+                select(is_own, 0, stop - start),
+                lambda slot: _precedes(*read(c, start, slot), start < own.number, own),
+                self._ways,
+            )
+            before.value += select(is_own, own.number - start, found)
+        return before.value
+
+    def _read(self, c: Expr, slot: Expr) -> tuple[Expr, Expr]:
+        at = self.b, ir.let(c), ir.let(slot)
+        return ir.let(self._survivors.keys[at]), ir.let(self._survivors.indices[at])
+
+    def _staged(self, number: Expr) -> tuple[Expr, Expr]:
+        return ir.let(self._keys[number]), ir.let(self._indices[number])
 
 
-def _tie_index(index: Expr, is_lower_class: Expr) -> Expr:
-    """The index to compare with another class's. The same box with the same score comes first in the lower class."""
-    return ir.let(index + cast(is_lower_class, "int32"))
+def _write_ranked(block: Block, lists: _Lists, table: DetectionTable, limit: Expr, part: Expr, parts: Expr) -> None:
+    """A warp has 32 consecutive survivors. If that leaves warps to spare, several split the work of ranking them."""
+    ranks = block.shared("ranks", block.threads, "int32")
+    groups = ir.let(clamp(tirx.ceildiv(lists.numbered, parts * WARP), 1, block.warps))
+    splits = ir.let(block.warps // groups)
+    split, slot = ir.let(block.warp // groups), ir.let(block.thread % (groups * WARP))
+    for first in ir.loop(part * groups * WARP, lists.numbered, parts * groups * WARP):
+        ranks[block.thread] = 0
+        block.sync()
+        own = lists[ir.let(tirx.min(first + slot, lists.numbered - 1))]
+        exists = first + slot < lists.numbered
+        with ir.when(exists, split < splits):
+            atomic("Add", ranks[slot], lists.count_before(own, split, splits))
+        block.sync()
+        with ir.when(exists, split == 0), ir.when(ranks[slot] < limit):
+            table.write(lists.b, ir.let(ranks[slot]), own.index, lists.class_of(own.number))
+
+
+def _precedes(key: Expr, index: Expr, is_lower_class: Expr, own: _Survivor) -> Expr:
+    """The same box with the same score comes first in the lower class."""
+    return precedes(key, index, own.key, own.index + cast(is_lower_class, "int32"))

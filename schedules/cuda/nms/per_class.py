@@ -53,9 +53,9 @@ class PerClassNmsConfig:
     """A class with more candidates than this is crowded."""
     helpers: int = 264
     """How many further blocks wait for a crowded class, before `Device.scaled`."""
-    merge_threads: int = 256
-    merge_blocks: int = 4
-    """How many blocks of the merge each class gets, or more where there are few classes."""
+    merge_threads: int = 1024
+    merge_blocks: int = 1
+    """How many blocks of the merge each multiprocessor gets."""
     merge_ways: int = 2
 
     search_space: ClassVar = {
@@ -115,10 +115,11 @@ def suppress_marked(request: SuppressClasses, schedule: CudaSchedule, mark_all: 
                 board = JobBoard(block, counters, launch)
                 worker = _Worker(block, request, config, arrays.split(n, owners, capacity, threads), board)
                 with ir.when(block.index < owners):
+                    has_larger = ir.variable(True)
                     with ir.when(launch == 0):
-                        worker.suppress_small_classes()
-                    block.sync()
-                    worker.suppress_medium_classes()
+                        has_larger.value = worker.suppress_small_classes()
+                    with ir.when(has_larger.value):
+                        worker.suppress_medium_classes()
                 worker.suppress_crowded_classes()
     return Survivors(arrays.kept_keys.tensor, arrays.kept_indices.tensor, arrays.counts.tensor)
 
@@ -144,18 +145,26 @@ class _Worker:
         with ir.when(block.thread == 0):
             self._shared_classes[0] = 0
 
-    def suppress_small_classes(self) -> None:
+    def suppress_small_classes(self) -> Expr:
+        """Returns whether this owner has any other classes. It ends with a barrier."""
         block = self._block
         arrays = self._arrays
         by_warp = SmallClasses(block, self._request, self._tile)
+        finished = block.shared("finished", block.warps, "int32")
+        with ir.when(block.lane == 0):
+            finished[block.warp] = 0
         for segment in ir.loop(block.index + block.warp * self._owners, self._segments, block.warps * self._owners):
             b, c = self._image_and_class(segment)
             found = by_warp.gather(arrays.marks, b, c)
-            with ir.when(tirx.all(self._has_helpers, block.lane == 0, found <= WARP)):
-                self._board.withdraw()
             kept = by_warp.run(b, c, ir.let(select(found <= WARP, found, 0)), arrays.kept_keys, arrays.kept_indices)
             with ir.when(block.lane == 0):
                 arrays.counts[b, c] = select(found <= WARP, kept, _PENDING)
+                finished[block.warp] += select(found <= WARP, 1, 0)
+        block.sync()
+        small = ir.let(sum(finished[warp] for warp in range(block.warps)))
+        with ir.when(tirx.all(self._has_helpers, block.thread == 0, small > 0)):
+            self._board.withdraw(small)
+        return block.index + small * self._owners < self._segments
 
     def suppress_medium_classes(self) -> None:
         block = self._block

@@ -82,15 +82,13 @@ class LaneSums:
         self._block = block
         self._parts = block.shared("parts", (block.warps, WARP), "int32")
 
-    def __call__(self, part: Expr, everywhere: bool = False) -> Expr:
-        """The sum, in warp 0 only unless `everywhere`. Without `everywhere`, the next call needs a barrier first."""
+    def __call__(self, part: Expr) -> Expr:
+        """The sum, in warp 0 only. The next call needs a barrier first."""
         block = self._block
         total = ir.variable(0)
         self._parts[block.warp, block.lane] = part
         block.sync()
-        with ir.when(tirx.any(everywhere, block.warp == 0)):
+        with ir.when(block.warp == 0):
             for warp in ir.unroll(block.warps):
                 total.value += self._parts[warp, block.lane]
-        if everywhere:
-            block.sync()
         return ir.let(total.value)

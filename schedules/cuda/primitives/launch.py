@@ -55,6 +55,10 @@ class Block:
         """A barrier that also tells whether the condition holds for some thread."""
         return ir.let(tirx.call_extern("int32", "__syncthreads_or", cast(condition, "int32"))) != 0
 
+    def count(self, condition: Expr) -> Expr:
+        """A barrier that also counts the threads for which the condition holds."""
+        return ir.let(tirx.call_extern("int32", "__syncthreads_count", cast(condition, "int32")))
+
     def strided(self, start: Expr, stop: Expr = None) -> Iterator[Expr]:
         """A block-stride loop: consecutive threads take consecutive indices, so their accesses coalesce."""
         start, stop = (0, start) if stop is None else (start, stop)

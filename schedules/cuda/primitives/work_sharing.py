@@ -56,9 +56,9 @@ class JobBoard:
         self._scan = BlockScan(block)
         self._mailbox = block.shared("mailbox", 2, "int32")
 
-    def withdraw(self) -> None:
-        """For one thread: an expected job will not be offered in this launch."""
-        atomic("Add", self._of_launch[self._launch, _EXPECTED], -1)
+    def withdraw(self, jobs: Expr = 1) -> None:
+        """For one thread: so many expected jobs will not be offered in this launch."""
+        atomic("Add", self._of_launch[self._launch, _EXPECTED], -jobs)
 
     def expect_in_second_launch(self) -> None:
         """For one thread."""

@@ -46,7 +46,7 @@ def best_rows(request: BestRows, schedule: CudaSchedule) -> Results:
                 _rank_sort(request, table)
             with case():
                 runs = _sort_chunks(program, request, select(is_few, 0, batch), schedule.shared_bytes)
-                merge_into(table, runs, request.limit, schedule)
+                merge_into(program, table, runs, request.limit, schedule)
     return table.results()
 
 
