@@ -65,18 +65,21 @@ def list_marked(
 
 
 def _mark_by_classes(request: SuppressClasses, put: Put) -> None:
-    """Neighboring threads read neighboring classes, each for 32 boxes."""
+    """Neighboring pairs of threads read neighboring classes, each thread for 32 boxes. A pair's stores coalesce."""
     batch, n, classes = request.scores.shape
     words = tirx.ceildiv(n, WARP)
-    for task in each(batch * words * classes):
-        b, word, c = map(ir.let, unravel(task, (batch, words, classes)))
+    pairs = tirx.ceildiv(words, 2)
+    for task in each(batch * pairs * classes * 2):
+        b, pair, c = map(ir.let, unravel(task // 2, (batch, pairs, classes)))
+        word = ir.let(pair * 2 + task % 2)
         scores = ir.local("scores", WARP, dtype_of(request.scores))
         own = ir.variable(0, "uint32")
         for i in ir.unroll(WARP):
             scores[i] = request.scores[b, tirx.min(word * WARP + i, n - 1), c]
         for i in ir.unroll(WARP):
             own.value |= select(passes(scores[i], request.threshold), bit(i), 0)
-        put(b, c, word, own.value & first_bits(n - word * WARP))
+        with ir.when(word < words):
+            put(b, c, word, own.value & first_bits(n - word * WARP))
 
 
 def _mark_by_boxes(request: SuppressClasses, put: Put, width: int) -> None:
