@@ -179,7 +179,7 @@ def test_classes_with_about_as_many_candidates_as_a_warp_has_lanes(on, rng, dtyp
     on.check("multiclass_nms", boxes[None], values, 0.5, score_threshold=0.5, max_per_class=3)
 
 
-@pytest.mark.parametrize(("classes", "survivors"), [(20, 240), (20, 241), (20, 4096), (20, 4097), (1100, 500)])
+@pytest.mark.parametrize(("classes", "survivors"), [(1100, 128), (1100, 129), (20, 241), (20, 4096), (20, 4097)])
 def test_survivors_are_counted_or_searched_in_either_memory(on, rng, classes, survivors):
     n = survivors // classes * 2 + 2
     values = np.zeros((1, n, classes), "float32")

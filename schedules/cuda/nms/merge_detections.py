@@ -5,7 +5,8 @@ much work, they first drop those that cannot be among the best (`trim_survivors.
 steps, which takes no longer than waiting for one block to do them.
 
 A survivor's rank is the sum of a search in each other class's sorted list, or where the lists are short, a count of the
-survivors that precede it. The lists are staged in shared memory if they fit.
+survivors that precede it. The lists are staged in shared memory if they fit. A few survivors are simply rank-sorted by
+the first block.
 """
 
 from collections.abc import Callable
@@ -28,6 +29,8 @@ from ..schedule import CudaSchedule
 from .per_class import PerClassNmsConfig
 from .trim_survivors import Cutoff
 
+_FEW = 128
+"""A heuristic: so many survivors are ranked sooner by a thread each than after numbering them."""
 _STAGED_PER_THREAD = 4
 _CHUNK = 16
 """How many comparisons are unrolled."""
@@ -58,13 +61,16 @@ def merge_into(
     with kernel(batch * parts, config.merge_threads, resident=1024 // config.merge_threads) as block:
         b, part, limit = map(ir.let, (block.index % batch, block.index // batch, limit))
         lists = _Lists(block, survivors, starts, b, config.merge_ways)
-        total = lists.count()
-        with ir.when(part * WARP < total, limit > 0):
-            lists.number(total, limit, parts)
-            with ir.when(part * WARP < lists.numbered):
-                with ir.when(lists.is_staged):
-                    lists.stage()
-                _write_ranked(block, lists, table, limit, part, parts)
+        share, total = lists.count()
+        with ir.when(part * WARP < total, limit > 0), ir.cases() as case:
+            with case(total > _FEW):
+                lists.number(total, limit, parts)
+                with ir.when(part * WARP < lists.numbered):
+                    with ir.when(lists.is_staged):
+                        lists.stage()
+                    _write_ranked(block, lists, table, limit, part, parts)
+            with case(part == 0):
+                lists.write_few(share, total, table, limit)
         for row in ir.loop(total + part * block.threads + block.thread, limit, parts * block.threads):
             table.pad(b, row)
         with ir.when(part == 0, block.thread == 0):
@@ -78,7 +84,7 @@ class _Survivor(NamedTuple):
 
 
 class _Lists:
-    """The sorted lists of one image's classes. The whole block has to call `count`, `number` and `stage`."""
+    """The sorted lists of one image's classes. `count`, `write_few`, `number` and `stage` contain barriers."""
 
     numbered: Expr
     """How many survivors have a number."""
@@ -112,7 +118,8 @@ class _Lists:
     def class_of(self, number: Expr) -> Expr:
         return count_leading(self._classes - 1, lambda c: self._starts[self.b, c + 1] <= number, ways=4)
 
-    def count(self) -> Expr:
+    def count(self) -> tuple[Expr, Expr]:
+        """Where this thread's classes start in a list of all survivors in any order, and the length of that list."""
         block = self._block
         total = block.shared("total", 1, "int32")
         subtotal = ir.variable(0)
@@ -121,10 +128,33 @@ class _Lists:
         with ir.when(block.thread == 0):
             total[0] = 0
         block.sync()
+        share = ir.variable(0)
         with ir.when(subtotal.value > 0):
-            atomic("Add", total[0], subtotal.value)
+            share.value = atomic("Add", total[0], subtotal.value)
         block.sync()
-        return ir.let(total[0])
+        return share.value, ir.let(total[0])
+
+    def write_few(self, share: Expr, total: Expr, table: DetectionTable, limit: Expr) -> None:
+        """A rank sort with a thread for each survivor, given what `count` returned."""
+        block = self._block
+        classes = block.shared("classes", _FEW, "int32")
+        item = ir.variable(share)
+        for c in block.strided(self._classes):
+            for slot in ir.loop(self._survivors.counts[self.b, c]):
+                classes[item.value], self._indices[item.value] = c, slot
+                item.value += 1
+        block.sync()
+        with ir.when(block.thread < total):
+            read = self._read(classes[block.thread], self._indices[block.thread])
+            self._keys[block.thread], self._indices[block.thread] = read
+        block.sync()
+        with ir.when(block.thread < total):
+            own, c = _Survivor(block.thread, *self._staged(block.thread)), ir.let(classes[block.thread])
+            rank = ir.variable(0)
+            for other in ir.loop(total):
+                rank.value += cast(_precedes(*self._staged(other), classes[other] < c, own), "int32")
+            with ir.when(rank.value < limit):
+                table.write(self.b, rank.value, own.index, c)
 
     def number(self, total: Expr, limit: Expr, parts: Expr) -> None:
         """Numbers the `total` survivors, or at least the best `limit`, for `parts` blocks to rank."""

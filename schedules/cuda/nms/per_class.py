@@ -151,18 +151,22 @@ class _Worker:
         arrays = self._arrays
         by_warp = SmallClasses(block, self._request, self._tile)
         finished = block.shared("finished", block.warps, "int32")
+        # Helpers leave sooner if a class is withdrawn at once. An owner of several saves atomics by waiting for all.
+        has_several = ir.let(self._segments > self._owners)
         with ir.when(block.lane == 0):
             finished[block.warp] = 0
         for segment in ir.loop(block.index + block.warp * self._owners, self._segments, block.warps * self._owners):
             b, c = self._image_and_class(segment)
             found = by_warp.gather(arrays.marks, b, c)
+            with ir.when(self._has_helpers, tirx.Not(has_several), block.lane == 0, found <= WARP):
+                self._board.withdraw()
             kept = by_warp.run(b, c, ir.let(select(found <= WARP, found, 0)), arrays.kept_keys, arrays.kept_indices)
             with ir.when(block.lane == 0):
                 arrays.counts[b, c] = select(found <= WARP, kept, _PENDING)
                 finished[block.warp] += select(found <= WARP, 1, 0)
         block.sync()
         small = ir.let(sum(finished[warp] for warp in range(block.warps)))
-        with ir.when(tirx.all(self._has_helpers, block.thread == 0, small > 0)):
+        with ir.when(self._has_helpers, has_several, block.thread == 0, small > 0):
             self._board.withdraw(small)
         return block.index + small * self._owners < self._segments
 

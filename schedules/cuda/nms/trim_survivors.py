@@ -8,7 +8,7 @@ it bisects the keys with counting barriers. Otherwise it takes a radix select.
 from tvm import tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of
+from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, select
 from tvm_vision.ops.nms.greedy import Survivors
 from tvm_vision.ops.sort.keys import last_key, pack_key
 
@@ -47,7 +47,10 @@ class Cutoff:
     def length(self, c: Expr) -> Expr:
         length = ir.variable(self._survivors.counts[self._b, c])
         with ir.when(self._bound.value < last_key("uint64")):
-            length.value = count_leading(length.value, lambda slot: self._sort_key(c, slot) <= self._bound.value, 4)
+            is_cut_whole = self._in_subset(c, 0) > self._bound.value  # Most lists are, if there are many.
+            length.value = count_leading(
+                select(is_cut_whole, 0, length.value), lambda slot: self._sort_key(c, slot) <= self._bound.value, 4
+            )
         return length.value
 
     def _bisect(self, k: Expr) -> None:
