@@ -30,6 +30,7 @@ _NUMBERED = re.compile(r"\b(?:[A-Za-z]\w*_\d+|cse_v\d+)\b(?!\()")
 _PTX = {
     r'asm\("rsqrt.approx.*"\+f"\(a\)\);': "a = 1 / sqrtf(a);",
     r'asm\("rcp.approx.*"\+f"\(a\)\);': "a = 1 / a;",
+    r'asm\("and.b32.*"r"\(b\)\);': "a &= b;",
 }
 
 

@@ -1,11 +1,14 @@
 """Bit masks over the lanes of a warp, or over 32 boxes."""
 
 from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
 
 from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, as_expr, bits_of, cast, dtype_of
 
 from .launch import WARP
+
+_AND = '__device__ inline int opaque_and(int a, int b) { asm("and.b32 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }\n'
 
 
 def bit(position: Expr) -> Expr:
@@ -18,6 +21,11 @@ def bits_below(position: Expr) -> Expr:
 
 def has_bit(bits: Expr, position: Expr) -> Expr:
     return as_expr((bits & bit(position)) != 0)
+
+
+def has_fixed_bit(bits: Expr, position: int) -> Expr:
+    """One instruction tests several bits of an int32. NVRTC would prevent that by turning plain masks into shifts."""
+    return as_expr(cuda_func_call("opaque_and", bits, 1 << position, source_code=_AND, return_type="int32") != 0)
 
 
 def count_bits(bits: Expr) -> Expr:

@@ -9,15 +9,16 @@ from tvm_vision.language import ir
 from tvm_vision.language.expr import Expr, bits_of, cast, select
 from tvm_vision.ops.sort.keys import last_key
 
-from .bits import bit_length, bits_below, count_bits
+from .bits import bit_length, bits_below, count_bits, has_fixed_bit
 from .block_scan import BlockScan
 from .launch import WARP, Block
 from .memory import atomic
-from .warp import ballot, sync_warp, warp_reduce
+from .warp import ballot, shuffle, sync_warp, warp_reduce
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS
 RANK_BITS = 10
+_HALF_BITS = DIGIT_BITS // 2
 
 Reader = Callable[[Expr], Expr]
 
@@ -62,20 +63,17 @@ class DigitRanks:
         for part in ir.unroll(DIGITS // WARP):
             self._counts[self.block.warp, part * WARP + self.block.lane] = 0
         sync_warp()
+        self._inversions = [ir.let(cast((self.block.lane >> bit & 1) - 1, "uint32")) for bit in range(_HALF_BITS)]
 
     def add(self, digit: Expr) -> Expr:
         """How many items with this digit the warp has seen before this lane's."""
         block = self.block
-        same_digit = ir.variable(last_key("uint32"))
-        for position in ir.unroll(DIGIT_BITS):
-            # Shifting the bit into the sign makes this four instructions, where testing it with a mask makes six.
-            signed = ir.let(cast(cast(digit, "uint32") << cast(31 - position, "uint32"), "int32"))
-            same_digit.value &= ~(ballot(signed < 0) ^ cast(signed >> 31, "uint32"))
+        same_digit = self._match(digit)
         earlier = ir.let(self._counts[block.warp, digit])
-        ahead = ir.let(count_bits(same_digit.value & bits_below(block.lane)))
+        ahead = ir.let(count_bits(same_digit & bits_below(block.lane)))
         sync_warp()
         with ir.when(ahead == 0):
-            self._counts[block.warp, digit] = earlier + count_bits(same_digit.value)
+            self._counts[block.warp, digit] = earlier + count_bits(same_digit)
         sync_warp()
         return earlier + ahead
 
@@ -95,6 +93,20 @@ class DigitRanks:
 
     def start(self, digit: Expr, warp: Expr) -> Expr:
         return self._counts[warp, digit]
+
+    def _match(self, digit: Expr) -> Expr:
+        """The lanes that have the same digit.
+
+        For each half of the digit, lane v combines the ballots into the lanes where that half is v, and the others look
+        theirs up by a shuffle. That spares each lane from inverting every ballot by its own bits.
+        """
+        same = last_key("uint32")
+        for first in (0, _HALF_BITS):
+            lanes = last_key("uint32")
+            for position, inversion in enumerate(self._inversions):
+                lanes &= ballot(has_fixed_bit(digit, first + position)) ^ inversion
+            same &= shuffle(lanes, digit >> first)
+        return ir.let(same)
 
 
 class Tile:

@@ -113,7 +113,7 @@ def _declare(inputs: Inputs, dtype: str, rank: int) -> tuple[te.Tensor, int]:
 def sort_keys(x: te.Tensor, descending: Expr) -> te.Tensor:
     def key(*index: Expr) -> Expr:
         ascending = ascending_key(x[index])
-        return select(descending != 0, ascending ^ last_key(dtype_of(ascending)), ascending)
+        return ascending ^ select(descending != 0, last_key(dtype_of(ascending)), 0)
 
     return te.compute(x.shape, key, "keys")
 
