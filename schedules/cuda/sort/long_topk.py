@@ -184,8 +184,11 @@ class LongTopk:
             rows = self._row(row)
             with ir.when(block.thread == 0):
                 counts[0] = 0
+            block.sync()
             among_groups = RadixSelect(block, BlockScan(block), "uint64")
-            bound = among_groups.bound(self._groups, rows.k, lambda i: self._best[row, i], rows.k // 16)
+            # A row of at most k items needs no bound, and its empty groups would tie through every digit of the key.
+            slack = ir.let(select(rows.length <= rows.k, self._groups, rows.k // 16))
+            bound = among_groups.bound(self._groups, rows.k, lambda i: self._best[row, i], slack)
 
             def offer(item: Expr) -> None:
                 with ir.when(item <= bound, _index_of(item) < rows.length):
