@@ -54,7 +54,6 @@ class Scatter:
                     own_tags[i] = tag_at(own + i * WARP)
 
         keys(load_keys)
-        position = first()
         ranks.clear()
         for i in ir.unroll(items):
             # Slots past the count take the last digit, and so remain at the end.
@@ -65,6 +64,7 @@ class Scatter:
             slots[i] = ranks.start(slots[i] >> RANK_BITS, block.warp) + digit_of(slots[i], 0, 1 << RANK_BITS)
             self._keys[slots[i]] = own_keys[i]
         tags(load_tags)  # Loaded this late so that they fit the registers.
+        position = first()
         with ir.when(block.thread < DIGITS):
             self._moves[block.thread] = position - ranks.start(block.thread, 0)
         for i in ir.unroll(items):
