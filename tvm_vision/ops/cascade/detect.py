@@ -10,11 +10,12 @@ from tvm_vision.language.table_checks import CheckTables
 from tvm_vision.language.tabulate import Tabulate
 from tvm_vision.tables import TILE, Grid, Tile
 
+from ..images.gray import to_gray
 from ..images.pyramid import Pyramid
 from ..sliding_window.grids import Grids
 from ..sliding_window.hit_groups import GroupHits
 from ..sliding_window.integral import integrate
-from .hits import MAX_STEP, CascadeHits, Stages, tile_or_default, to_gray
+from .hits import MAX_STEP, CascadeHits, Stages, tile_or_default
 
 
 @register

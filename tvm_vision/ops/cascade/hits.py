@@ -17,8 +17,6 @@ from .trees import CODE_WORDS, RECTANGLES, HaarNodes, LbpNodes, Node, Nodes, Win
 MAX_STEP = 2
 _MIN_SIDE = 3
 """Variance normalization leaves out a window's outermost pixels."""
-_GRAY_BITS = 15
-_GRAY_WEIGHTS = (3735, 19235, 9798)
 
 
 @attrs.frozen(eq=False)
@@ -230,12 +228,6 @@ def norm_factor(area: Expr, sums: Sequence[Expr], squares: Sequence[Expr], let: 
     return select(area * cast(factor, "float64") < cast(0.1, "float64"), factor, 0)
 
 
-def to_gray(channels: Sequence[Expr]) -> Expr:
-    """BGR to gray, with OpenCV's fixed-point weights and rounding."""
-    total = sum(cast(value, "int32") * weight for value, weight in zip(channels, _GRAY_WEIGHTS, strict=True))
-    return cast((total + (1 << _GRAY_BITS - 1)) >> _GRAY_BITS, "uint8")
-
-
 @register
 def cascade_hits(inputs: Inputs, schedule: Schedule, *, tilted: bool = False, lbp: bool = False) -> Results:
     def table(name: str) -> te.Tensor:
@@ -269,31 +261,3 @@ def _require_tiles_within(inputs: Inputs, tiles: te.Tensor, stages: Stages, sums
 
 def _tile_at(tiles: te.Tensor, number: Expr) -> Tile:
     return Tile(*(tiles[number, field] for field in range(len(Tile._fields))))
-
-
-@register
-def grey(inputs: Inputs, schedule: Schedule) -> Results:
-    """[H, W] from BGR or BGRA."""
-    image = inputs.tensor("image", ["height", "width", "channels"], "uint8")
-    inputs.require(image.shape[2] >= 3, "image: expected 3 or 4 channels, got {}", image.shape[2])
-    return {"grey": te.compute(image.shape[:2], lambda y, x: to_gray([image[y, x, c] for c in range(3)]), "grey")}
-
-
-@register
-def crop_windows(inputs: Inputs, schedule: Schedule) -> Results:
-    """[K, height, width]: the windows whose first pixels are at `origins` [K, 2], as x and y."""
-    image = inputs.tensor("image", ["rows", "columns"], "uint8")
-    given = inputs.tensor("origins", ["count", 2], "int32")
-    width, height = declare_window(inputs)
-    rows, columns = image.shape
-    fits = tirx.any(given.shape[0] == 0, tirx.all(width <= columns, height <= rows))
-    inputs.require(fits, "image: expected at least {} x {} pixels, got {} x {}", width, height, columns, rows)
-
-    def is_inside(k: Expr) -> Expr:
-        x, y = given[k, 0], given[k, 1]
-        return tirx.all(x >= 0, x <= columns - width, y >= 0, y <= rows - height)
-
-    inputs.require_rows(given.shape[0], is_inside, "origins: window {} is not inside the image")
-    _, (origins,) = schedule(CheckTables(inputs.row_requirements, [given]))
-    shape = origins.shape[0], height, width
-    return {"windows": te.compute(shape, lambda k, y, x: image[origins[k, 1] + y, origins[k, 0] + x], "windows")}

@@ -10,8 +10,9 @@ from tvm_vision.language import ir
 from tvm_vision.language.definition import Inputs, Let, Request, Results, Schedule, register
 from tvm_vision.language.expr import Expr, cast, compute_type, dtype_of, pick, select
 
+from .gray import GRAY_WEIGHTS
 from .placement import Pair, covered
-from .resize import GRAY_WEIGHTS, Antialiased, Axis, Filter, Linear, Source
+from .resize import Antialiased, Axis, Filter, Linear, Source
 
 
 class Normalization(NamedTuple):

@@ -9,13 +9,13 @@ from tvm_vision.language import ir
 from tvm_vision.language.definition import Let
 from tvm_vision.language.expr import Expr, cast
 
+from .gray import gray_level
+
 POSITION_BITS = 32
 """Positions are fixed-point numbers with this many bits after the point."""
 _WEIGHT_BITS = 11
 """OpenCV's precision for interpolation weights."""
 _HALF = 1 << POSITION_BITS - 1
-GRAY_WEIGHTS, _GRAY_BITS = (3735, 19235, 9798), 15
-"""OpenCV's weights for blue, green and red."""
 
 
 class Axis(NamedTuple):
@@ -55,8 +55,7 @@ class Source(NamedTuple):
         first = (y * self.columns.length + x) * self.channels
         if not self.gray_weights:
             return cast(self.bytes[first + color], "int32")
-        total = sum(cast(self.bytes[first + i], "int32") * weight for i, weight in enumerate(self.gray_weights))
-        return total + (1 << _GRAY_BITS - 1) >> _GRAY_BITS
+        return gray_level([self.bytes[first + i] for i in range(3)], self.gray_weights)
 
 
 class Pixels(Protocol):
