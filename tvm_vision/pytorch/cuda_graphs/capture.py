@@ -30,10 +30,10 @@ _LAUNCHING = threading.Lock()
 
 
 class Graph:
-    """`function(*inputs)`, captured on `stream`. With `neighbour`, it shares that graph's memory pool."""
+    """`function(*inputs)`, captured on `stream`. With `neighbor`, it shares that graph's memory pool."""
 
     def __init__(
-        self, function: Function, inputs: Sequence[torch.Tensor], stream: torch.cuda.Stream, neighbour: "Graph | None"
+        self, function: Function, inputs: Sequence[torch.Tensor], stream: torch.cuda.Stream, neighbor: "Graph | None"
     ) -> None:
         self._function = function
         """It may hold tensors that the graph reads."""
@@ -47,7 +47,7 @@ class Graph:
                 function(*self._inputs)
             torch.cuda.empty_cache()  # A capture cannot reclaim cached memory when it runs short.
             try:
-                self._results = self._capture(stream, neighbour._graph.pool() if neighbour else None)
+                self._results = self._capture(stream, neighbor._graph.pool() if neighbor else None)
             except BaseException:
                 self.release()
                 raise

@@ -99,8 +99,8 @@ class _Pool:
         self, key: Hashable, function: Function, inputs: Sequence[torch.Tensor], layers: Sequence[torch.nn.Module]
     ) -> Tensors:
         # A memory pool lives only as long as one of its graphs, so the oldest is dropped after the new one is made.
-        neighbour = next((graph for graph, _ in self.entries.values()), None)
-        graph = Graph(function, inputs, self._stream, neighbour)
+        neighbor = next((graph for graph, _ in self.entries.values()), None)
+        graph = Graph(function, inputs, self._stream, neighbor)
         self._latest = Snapshot(layers)
         self.entries[key] = graph, self._latest
         self._shrink(self._capacity)
