@@ -79,12 +79,17 @@ def nms(move: Move) -> Iterator[Point]:
 
 
 def multiclass_nms(move: Move) -> Iterator[Point]:
-    def baseline(boxes: torch.Tensor, table: torch.Tensor, threshold: float) -> torch.Tensor:
+    def baseline(boxes: torch.Tensor, table: torch.Tensor, threshold: float) -> tuple[torch.Tensor, ...]:
         box, label = torch.where(table > threshold)
-        return box[torchvision.ops.batched_nms(boxes[box], table[box, label], label, _IOU)[:_MAX_OUTPUT]]
+        values = table[box, label]
+        return box, values, torchvision.ops.batched_nms(boxes[box], values, label, _IOU)
 
-    def agree(found: Any, kept: torch.Tensor) -> bool:
-        return nearly_same_boxes(found.indices[0, : found.count[0]], kept)
+    def agree(found: Any, theirs: tuple[torch.Tensor, ...]) -> bool:
+        """torchvision leaves equal scores in any order, so they are sorted again."""
+        box, values, kept = theirs
+        kept = kept.sort().values
+        best = kept[values[kept].argsort(descending=True, stable=True)[:_MAX_OUTPUT]]
+        return nearly_same_boxes(found.indices[0, : found.count[0]], box[best])
 
     def point(name: str, boxes: np.ndarray, table: np.ndarray, threshold: float) -> Point:
         given = move(boxes), move(table)

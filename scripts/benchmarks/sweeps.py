@@ -104,7 +104,7 @@ def integral_image(move: Move) -> Iterator[Point]:
 
     for shape in ((1, 24, 24), (1, 2, 500_000), (1, 500_000, 2), (1, 2000, 2000), (50_000, 4, 4), (64, 200, 200)):
         x = move(seeded().integers(256, size=shape, dtype="uint8"))
-        calls = partial(tv.integral_image, x), partial(sums, x)
+        calls = partial(tv.integral_image, x, channels_last=False), partial(sums, x)
         yield Point("x".join(map(str, shape)), *calls, lambda ours, theirs: torch.equal(ours[:, 1:, 1:], theirs))
 
 
