@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import linear_sum_assignment
 
 from .models import frame, published
 
@@ -71,8 +72,12 @@ def test_masks(either, family):
     theirs = recorded(f"{family}-seg")
     options = {"iou_threshold": 0.7, "nms_free": family == "yolo26n", **OPTIONS}
     found = either.yolov8_segment(theirs["a"], theirs["b"], SIZE, **options)
+    masks = theirs["masks"] > 0
+    # Saturated scores and clipped boxes can make two rows equal but for their masks.
+    distances = np.abs(theirs["boxes"][:, None] - table(found)).sum(-1)
+    mismatches = [(mask != found.masks[0, : found.count[0]]).mean((1, 2)) for mask in masks]
+    rows = linear_sum_assignment(distances + mismatches)[1]
     # They drop a detection whose mask is empty, and near the border of the image they do not look past it.
-    rows, masks = nearest(table(found), theirs["boxes"]), theirs["masks"] > 0
     assert_rows(table(found)[rows], theirs["boxes"])
     assert not np.delete(found.masks[0], rows, 0)[:, 5:-5].any()
     assert (found.masks[0, rows] != masks)[:, 5:-5].sum() < 1e-4 * masks.sum()
