@@ -1,14 +1,14 @@
 """What a network expects of its input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import attrs
 
 from tvm_vision.api import checks
-from tvm_vision.api.images.letterbox import color_letterbox, letterbox, normalization
+from tvm_vision.api.images.letterbox import letterbox, normalization
 from tvm_vision.options import Letterbox
-from tvm_vision.runtime.place import Array, Place
+from tvm_vision.runtime.place import Array
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -79,16 +79,6 @@ def preprocess(
         antialias=how.antialias,
         channels=1 if is_gray else 3,
     )
-
-
-def preprocessor(
-    place: Place, count: int, input_wh: tuple[int, int], how: Preprocessing, channel_order: str, dtype: str
-) -> Callable[[Sequence[Array]], Array]:
-    """`preprocess` for so many color images of a place, which have been checked. It does less before the launch."""
-    if how.channels == 1 or how.antialias or how.mean is not None or how.std is not None:
-        return lambda images: preprocess(images, input_wh, how, channel_order, dtype)
-    swap_rb = channel_order != how.channel_order
-    return color_letterbox(place, count, input_wh, how.letterbox, how.pad, swap_rb, how.scale, dtype)
 
 
 def rows_read(input_wh: Sequence[int], how: Preprocessing, image_wh: Sequence[int]) -> Rows:

@@ -176,7 +176,7 @@ class Detector:
         images = [_BLANK_PIXEL if 0 in image.shape else self._network.borrowed(image) for image in images]
         images = families.to_place(images, place, functools.partial(families.rows_read, self.input_wh, preprocessing))
         images += images[-1:] * ((self.batch_size or 0) - len(images))
-        pixels = self._network.pixels(images, self.input_wh, preprocessing, self.channel_order, dtype)
+        pixels = families.preprocess(images, self.input_wh, preprocessing, self.channel_order, dtype)
         outputs = self._network.outputs(pixels, self.family, self.task)
         if any(tuple(output.shape[:1]) != (len(images),) for output in outputs):
             shapes = ", ".join(str(list(output.shape)) for output in outputs)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tvm_vision.families import Preprocessing, preprocess
+from tvm_vision.families import Preprocessing
 from tvm_vision.runtime.place import Array, ArrayPlace, dtype_name
 from tvm_vision.runtime.places import place_of
 
@@ -43,12 +43,6 @@ class Network:
     def fitted(self, preprocessing: Preprocessing) -> Preprocessing:
         """With the channels that the network takes, where those are known."""
         return preprocessing
-
-    def pixels(
-        self, images: list[Array], input_wh: tuple[int, int], how: Preprocessing, channel_order: str, dtype: str
-    ) -> Array:
-        """The input, from images of its own kind."""
-        return preprocess(images, input_wh, how, channel_order, dtype)
 
     def outputs(self, pixels: Array, family: str, task: str) -> list[Array]:
         """Those to decode."""

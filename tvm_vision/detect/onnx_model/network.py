@@ -13,7 +13,6 @@ import numpy as np
 import onnx
 
 from tvm_vision.families import Preprocessing, cuda, to_host
-from tvm_vision.families.preprocessing import preprocessor
 from tvm_vision.onnx.sessions import CPU, CUDA, Provider, import_onnxruntime, session
 from tvm_vision.runtime.place import Array, ArrayPlace
 from tvm_vision.runtime.places import place_of
@@ -83,7 +82,6 @@ class CudaNetwork(OnnxNetwork):
     def __init__(self, file: OnnxFile, gpu: int, providers: Sequence[Provider], has_cuda_graph: bool) -> None:
         self.has_cuda_graph = has_cuda_graph
         self._stream = Stream(gpu)
-        self._preprocessor = functools.lru_cache(maxsize=1)(functools.partial(preprocessor, self._stream.place))
         self._owner = threading.current_thread()
         self._worker = ThreadPoolExecutor(1, "tvm_vision_onnxruntime")
         self._run_options = import_onnxruntime().RunOptions()
@@ -107,13 +105,6 @@ class CudaNetwork(OnnxNetwork):
             return image
         cuda.wait_for(self._stream.handle, source.stream())
         return DeviceArray(source.address(image), tuple(image.shape), "uint8", source.gpu, image)
-
-    def pixels(
-        self, images: list[Array], input_wh: tuple[int, int], how: Preprocessing, channel_order: str, dtype: str
-    ) -> Array:
-        if images[0].shape[2:] != (3,):
-            return super().pixels(images, input_wh, how, channel_order, dtype)
-        return self._preprocessor(len(images), input_wh, how, channel_order, dtype)(images)
 
     def __call__(self, pixels: Array) -> list[Array]:
         cuda.copy(self._input.address, pixels.address, pixels.nbytes, self._stream.handle)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from tvm_vision import families
+from tvm_vision.api.images.letterbox import color_letterbox
 from tvm_vision.families import Preprocessing
-from tvm_vision.families.preprocessing import Rows, preprocessor
+from tvm_vision.families.preprocessing import Rows
 from tvm_vision.runtime.place import Array, ArrayPlace
 
 from .geometry import Size
@@ -34,7 +35,7 @@ class Letterboxing(NamedTuple):
         how, place, rows = self.how, self.place, self._rows
         if count > _LISTED_IMAGES or how.channels == 1:
             return self.__call__
-        letterbox = preprocessor(place, count, self.input_wh, how, "bgr", self.dtype)
+        letterbox = color_letterbox(place, count, self.input_wh, how.letterbox, how.pad, True, how.scale, self.dtype)
         return lambda frames: letterbox(families.to_place(frames, place, rows))
 
     def _rows(self, image_wh: Size) -> Rows:
