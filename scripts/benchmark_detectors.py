@@ -7,20 +7,19 @@ The image is resized to 1080p. Times are medians in milliseconds, with a synchro
 """
 
 import argparse
-import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from benchmarks.timing import Call, interleaved_medians, wall_time
+from benchmarks.timing import Call, in_turn, interleaved_medians, wall_time
 from PIL import Image
 
 import tvm_vision as tv
@@ -43,8 +42,8 @@ def on_the_gpu(model: Path, frames: list[np.ndarray]) -> Rows:
     detector = tv.OnnxDetector(model, "cuda", channel_order="rgb")
     network = _stock_network(model, _network_input(detector, frames[0]), detector.has_cuda_graph)
     yield f"onnxruntime's network{' in a CUDA graph' * detector.has_cuda_graph}", _timed(network)
-    yield "OnnxDetector, frame on the GPU", _timed(_in_turn(detector, _uploaded(frames)))
-    yield "OnnxDetector, frame on the host", _timed(_in_turn(detector, frames))
+    yield "OnnxDetector, frame on the GPU", _timed(in_turn(detector, _uploaded(frames)))
+    yield "OnnxDetector, frame on the host", _timed(in_turn(detector, frames))
 
 
 def on_the_cpu(model: Path, frames: list[np.ndarray]) -> Rows:
@@ -54,7 +53,7 @@ def on_the_cpu(model: Path, frames: list[np.ndarray]) -> Rows:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = import_onnxruntime().InferenceSession(model, options, providers=[CPU])
     feed = {session.get_inputs()[0].name: _network_input(detector, frames[0])}
-    calls = {"onnxruntime's network": lambda: session.run(None, feed), "OnnxDetector": _in_turn(detector, frames)}
+    calls = {"onnxruntime's network": lambda: session.run(None, feed), "OnnxDetector": in_turn(detector, frames)}
     for name, microseconds in interleaved_medians(calls, lambda: None, 2 * _FRAMES).items():
         yield f"On the CPU: {name}", microseconds / 1000
 
@@ -96,7 +95,7 @@ def _preprocessing(family: str, processor: Any, images: list[torch.Tensor]) -> R
     preprocessing = Layout(family).preprocessing
     torch.testing.assert_close(ours(images[0]), theirs(images[0]), rtol=0, atol=0.02)
     for name, function in (("transformers", theirs), ("ours", ours)):
-        yield f"{family} preprocessing to {width} x {height}: {name}", _timed(_in_turn(function, images))
+        yield f"{family} preprocessing to {width} x {height}: {name}", _timed(in_turn(function, images))
 
 
 def _postprocessing(family: str, processor: Any, logits: torch.Tensor, boxes: torch.Tensor) -> Rows:
@@ -134,11 +133,6 @@ def _stock_network(model: Path, pixels: np.ndarray, has_cuda_graph: bool) -> Cal
 
 def _uploaded(frames: list[np.ndarray], device: str = "cuda") -> list[torch.Tensor]:
     return [torch.from_numpy(frame).to(device) for frame in frames]
-
-
-def _in_turn(function: Callable[[Any], Any], frames: list[Any]) -> Call:
-    cycle = itertools.cycle(frames)
-    return lambda: function(next(cycle))
 
 
 def _timed(call: Call) -> float:

@@ -8,14 +8,13 @@ The image is resized to 1080p. Times are medians in milliseconds, with a synchro
 
 import argparse
 import functools
-import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from benchmarks.timing import Call, graph_time, wall_time
+from benchmarks.timing import Call, graph_time, in_turn, wall_time
 from PIL import Image
 
 from tvm_vision.pytorch import accelerate
@@ -34,10 +33,10 @@ def latencies(model: Any, frames: list[np.ndarray], batch: int, **options: Any) 
     expected = stock(on_host[0])
     for results in (eager(on_host[0]), graphed(on_host[0]), graphed(on_gpu[0])):
         _check(results, expected)
-    yield "Ultralytics, NumPy frames", _timed(_in_turn(stock, on_host))
-    yield "accelerate, NumPy frames", _timed(_in_turn(eager, on_host))
-    yield "with cuda_graph, NumPy frames", _timed(_in_turn(graphed, on_host))
-    yield "with cuda_graph, frames on the GPU", _timed(_in_turn(graphed, on_gpu))
+    yield "Ultralytics, NumPy frames", _timed(in_turn(stock, on_host))
+    yield "accelerate, NumPy frames", _timed(in_turn(eager, on_host))
+    yield "with cuda_graph, NumPy frames", _timed(in_turn(graphed, on_host))
+    yield "with cuda_graph, frames on the GPU", _timed(in_turn(graphed, on_gpu))
     with torch.inference_mode():
         layers = functools.partial(model.predictor.model, model.predictor.preprocess(on_host[0]))
         layers()
@@ -50,11 +49,6 @@ def _check(results: list[Any], expected: list[Any]) -> None:
         distances = (theirs.boxes.data[:, None] - ours.boxes.data).abs().amax(2)
         if len(ours) != len(theirs) or (len(theirs) and distances.amin(1).max() > 1):
             raise SystemExit(f"the boxes differ:\n{ours.boxes.data}\n{theirs.boxes.data}")
-
-
-def _in_turn(function: Callable[[Any], Any], sources: list[Any]) -> Call:
-    cycle = itertools.cycle(sources)
-    return lambda: function(next(cycle))
 
 
 def _timed(call: Call) -> float:

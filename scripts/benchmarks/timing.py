@@ -1,6 +1,7 @@
 """Measuring a call's latency, in microseconds, and its peak memory."""
 
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,12 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 Call = Callable[[], Any]
+
+
+def in_turn(function: Callable[[Any], Any], arguments: list[Any]) -> Call:
+    """Each call takes the next argument, and then they start over."""
+    cycle = itertools.cycle(arguments)
+    return lambda: function(next(cycle))
 
 
 def latency(call: Call, synchronize: Call) -> float:
