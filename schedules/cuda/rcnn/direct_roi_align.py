@@ -19,6 +19,7 @@ from tvm_vision.ops.images.sampling import Span
 from tvm_vision.ops.rcnn.roi_align import PoolRois
 from tvm_vision.ops.rcnn.roi_bins import Bins
 
+from ..primitives.bits import count_bits
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.memory import load_readonly
 from ..primitives.warp import ballot, shuffle_xor, sync_warp
@@ -173,4 +174,4 @@ def _tap(lane: Expr, bins: Bins, own: Span, is_pooled: Expr) -> tuple[Expr, Expr
 def _count(lanes: Expr, number: Expr, first: Expr = _TAPS) -> Expr:
     """How many bits are set among the `first` lanes of a bin."""
     own = lanes >> cast(number * _TAPS, "uint32") & cast((1 << first) - 1, "uint32")
-    return ir.let(cast(tirx.popcount(own), "int32"))
+    return ir.let(count_bits(own))

@@ -114,7 +114,7 @@ class LongTopk:
         return rows.length // self._config.min_strand
 
     def _is_read_once(self, rows: Segments) -> Expr:
-        return self._strands <= rows.length // self._config.min_strand
+        return self._strands <= self._max_strands(rows)
 
     def _emitted_index(self, item: Expr) -> Expr:
         return _index_of(item)
