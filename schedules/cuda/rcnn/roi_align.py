@@ -20,11 +20,12 @@ import attrs
 from tvm import te, tirx
 
 from tvm_vision.language import ir
-from tvm_vision.language.expr import Expr, cast, compute_type, product, select, unravel
+from tvm_vision.language.expr import Expr, compute_type, product, select, unravel
 from tvm_vision.ops.images.sampling import Span
 from tvm_vision.ops.rcnn.roi_align import PoolRois
 from tvm_vision.schedules.common.roi_terms import COLUMNS, ROWS, Terms, allowed_terms, slots_per_box
 
+from ..primitives.bits import count_bits
 from ..primitives.launch import WARP, Block, kernel
 from ..primitives.memory import load_readonly
 from ..primitives.warp import ballot, shuffle_xor, sync_warp
@@ -293,7 +294,7 @@ def _pool_channels_last(pooling: _Pooling, budget: ThreadBudget) -> None:
 
 def _count(lanes: Expr, quad: Expr) -> Expr:
     """How many of a quad's bits are set."""
-    return ir.let(cast(tirx.popcount(lanes >> quad * _QUAD & (1 << _QUAD) - 1), "int32"))
+    return ir.let(count_bits(lanes >> quad * _QUAD & (1 << _QUAD) - 1))
 
 
 def _reduce_scatter(values: list[Expr], quad_lane: Expr) -> list[Expr]:
