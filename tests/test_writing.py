@@ -1,5 +1,6 @@
 """Writing files, and what every command does about signals and control characters."""
 
+import importlib
 import os
 import signal
 import stat
@@ -7,6 +8,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tvm_ffi
 
 from tests.commands import contents
 from tests.disks import full_disk
@@ -84,6 +86,16 @@ def test_a_signal_lets_the_cleanup_finish_even_if_it_is_repeated(tmp_path, monke
     assert main(["check"]) == 128 + number
     assert signal.signal(number, previous) is signal.SIG_DFL
     assert os.listdir(tmp_path) == ["cleaned"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_inside_tvm_is_still_an_interrupt(monkeypatch, number):
+    def run(_):
+        importlib.import_module("tvm_vision.compiler.build")
+        tvm_ffi.convert(lambda: signal.raise_signal(number))()
+
+    monkeypatch.setattr(check, "run", run)
+    assert main(["check"]) == 128 + number
 
 
 def test_control_characters_are_escaped_in_every_message(monkeypatch, capsys):

@@ -16,6 +16,13 @@ _busy_threads: list[int] = []
 _is_exiting = False
 
 
+class Terminated(KeyboardInterrupt):
+    """What a command raises for a signal that ends the process."""
+
+    def __init__(self, number: int | str) -> None:
+        self.number = int(number)  # One that passes through TVM is made again from its message.
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """For importing and compiling, which several threads may do at once."""

@@ -6,10 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-
-class Terminated(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.number = number
+from tvm_vision.lifetime import Terminated
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from tvm_vision.language import definition, ir
 from tvm_vision.language.definition import Inputs, Results
 from tvm_vision.language.expr import Expr, bits_of, cast, dtype_of, product, substitute
 from tvm_vision.language.stages import is_inlined, stages_behind
-from tvm_vision.lifetime import uninterrupted
+from tvm_vision.lifetime import Terminated, uninterrupted
 from tvm_vision.ops import DEFINITIONS
 from tvm_vision.runtime.signature import SCRATCH_DTYPE, Parameter, Range, Requirement, RowRequirement, Signature
 from tvm_vision.schedules.base import TargetSchedule
@@ -33,6 +33,9 @@ _BUILDER = threading.RLock()
 """Programs are written by one thread at a time."""
 
 load_cuda_runtime()  # We may be the first to import TVM, and the program may go on to use its GPU tensors.
+# An interrupt may be raised where TVM calls back into Python. TVM makes a RuntimeError of a type that it does not know.
+tvm_ffi.register_error(KeyboardInterrupt)
+tvm_ffi.register_error(Terminated)
 
 
 @attrs.frozen(eq=False)
