@@ -125,6 +125,14 @@ def _multiclass_nms(rng: Generator, batch: int, n: int, classes: int) -> Sample:
     return Sample((*_predictions(rng, batch, n, classes), 0.5), {"score_threshold": 0.25})
 
 
+@_form("multiclass_nms {}x{}x{}, {} candidates", (1, 8400, 80, 8000))
+def _validation_multiclass_nms(rng: Generator, batch: int, n: int, classes: int, candidates: int) -> Sample:
+    """The threshold is low enough for so many scores of an image to pass."""
+    boxes, confidences = _predictions(rng, batch, n, classes)
+    threshold = np.quantile(confidences, max(1 - candidates / (n * classes), 0))
+    return Sample((boxes, confidences, 0.5), {"score_threshold": float(threshold)})
+
+
 @_form("proposal {}x{}x{}, batch {}", (38, 60, 9, 1), (38, 60, 9, 8))
 def _proposal(rng: Generator, height: int, width: int, anchors: int, batch: int) -> Sample:
     """High scores gather in a few places, as they do around objects."""
@@ -172,19 +180,21 @@ def _yolo(rng: Generator, score: float, batch: int) -> Sample:
     return Sample((outputs, samples.YOLO_ANCHORS, (416, 416)), options, 1e-5)
 
 
+@_form("yolox_detect {}x{}, batch {}, score {:g}", (416, 416, 1, 0.001))
 @_form("yolox_detect {}x{}, batch {}", (416, 416, 1))
-def _yolox(rng: Generator, height: int, width: int, batch: int) -> Sample:
+def _yolox(rng: Generator, height: int, width: int, batch: int, score: float = 0.25) -> Sample:
     rows = sum(math.ceil(height / stride) * math.ceil(width / stride) for stride in (8, 16, 32))
     output = samples.yolox_output(rng, batch, rows, 80)
     output[..., 4], output[..., 5:] = 1, _predictions(rng, batch, rows, 80)[1]
-    return Sample((output, (width, height)), {}, 1e-5)
+    return Sample((output, (width, height)), {"score_threshold": score}, 1e-5)
 
 
+@_form("yolov8_detect {}x{}x{}, score {:g}", (1, 84, 8400, 0.001))
 @_form("yolov8_detect {}x{}x{}", (1, 84, 8400))
-def _yolov8(rng: Generator, batch: int, channels: int, rows: int) -> Sample:
+def _yolov8(rng: Generator, batch: int, channels: int, rows: int, score: float = 0.25) -> Sample:
     if channels < 5:
         raise ValueError("expected BxCxN with 4 + classes channels")
-    return Sample((_yolov8_output(rng, batch, rows, channels - 4), (640, 640)), {}, 1e-5)
+    return Sample((_yolov8_output(rng, batch, rows, channels - 4), (640, 640)), {"score_threshold": score}, 1e-5)
 
 
 @_form("yolov8_segment {}x{}, {} classes", (1, 8400, 80))
@@ -193,16 +203,18 @@ def _yolov8_segment(rng: Generator, batch: int, rows: int, classes: int) -> Samp
     return Sample((output, yolo_tasks.prototypes(rng, batch, 32, 160, 160), (640, 640)), {"max_output": 100}, 1e-5)
 
 
+@_form("yolov8_pose {}x{}, {} classes, score {:g}", (1, 8400, 1, 0.001))
 @_form("yolov8_pose {}x{}, {} classes", (1, 8400, 1))
-def _yolov8_pose(rng: Generator, batch: int, rows: int, classes: int) -> Sample:
+def _yolov8_pose(rng: Generator, batch: int, rows: int, classes: int, score: float = 0.25) -> Sample:
     output = yolo_tasks.with_extras(rng, _yolov8_output(rng, batch, rows, classes), 51, 0, 640)
-    return Sample((output, (640, 640)), {}, 1e-5)
+    return Sample((output, (640, 640)), {"score_threshold": score}, 1e-5)
 
 
+@_form("yolov8_obb {}x{}, {} classes, score {:g}", (1, 8400, 15, 0.001))
 @_form("yolov8_obb {}x{}, {} classes", (1, 8400, 15))
-def _yolov8_obb(rng: Generator, batch: int, rows: int, classes: int) -> Sample:
+def _yolov8_obb(rng: Generator, batch: int, rows: int, classes: int, score: float = 0.25) -> Sample:
     output = yolo_tasks.with_extras(rng, _yolov8_output(rng, batch, rows, classes), 1, -0.7, 2.3)
-    return Sample((output, (640, 640)), {}, 1e-5)
+    return Sample((output, (640, 640)), {"score_threshold": score}, 1e-5)
 
 
 def _yolov8_output(rng: Generator, batch: int, rows: int, classes: int) -> np.ndarray:
@@ -290,6 +302,11 @@ def _hog_scores(rng: Generator, height: int, color_format: str) -> Sample:
 @_form("hog {}p {:s}", (360, "grey"))
 def _hog(rng: Generator, height: int, color_format: str) -> Sample:
     return Sample((_frame(rng, height, color_format),), {}, 1e-5)
+
+
+@_form("hog {} crops of {}x{}", (2000, 128, 64))
+def _hog_of_crops(rng: Generator, count: int, height: int, width: int) -> Sample:
+    return Sample((cascades.textures(rng, count, width, height)[..., None],), {}, 1e-5)
 
 
 @_form("hog_detect {}p {:s}", (360, "grey"))
