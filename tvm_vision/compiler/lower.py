@@ -191,11 +191,13 @@ def _share_scratch(function: tirx.PrimFunc, count: int) -> tuple[tirx.PrimFunc, 
     total = sum(lengths, cast(1, "int64"))  # Never empty, so that it always has an address.
     scratch = tirx.decl_buffer([total], SCRATCH_DTYPE, "scratch", data_alignment=word, layout=None)
     with ir.aside() as body:
-        offset = cast(0, "int64")
+        # A pointer moves on from part to part, because TVM takes seconds to simplify a sum of all the lengths.
+        rest = scratch
         parts = {}
         for buffer, length in zip(temporaries, lengths, strict=True):
             parts[buffer] = _loosened(buffer, [ir.host_let(extent) for extent in buffer.ty.shape])
-            ir.alias(parts[buffer], scratch[offset])
-            offset += ir.host_let(length)
+            ir.alias(parts[buffer], rest[0])
+            start, rest = rest[length], _loosened(scratch, [1])
+            ir.alias(rest, start)
         ir.include(substitute(function.body, parts))
     return tirx.PrimFunc([*parameters, scratch], body.get(), attrs=function.attrs), total
