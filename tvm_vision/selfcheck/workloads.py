@@ -304,7 +304,7 @@ def _hog(rng: Generator, height: int, color_format: str) -> Sample:
     return Sample((_frame(rng, height, color_format),), {}, 1e-5)
 
 
-@_form("hog {} crops of {}x{}", (2000, 128, 64))
+@_form("hog {} crops of {}x{}", (400, 128, 64), (2000, 128, 64))
 def _hog_of_crops(rng: Generator, count: int, height: int, width: int) -> Sample:
     return Sample((cascades.textures(rng, count, width, height)[..., None],), {}, 1e-5)
 
