@@ -43,8 +43,8 @@ def gpu_tables(rows: list[Row], without: Collection[str] = ()) -> str:
 def chart(results: dict[str, Any]) -> str:
     """SVG: a bar for each speedup, on a logarithmic scale that starts at the fastest baseline."""
     rows = [row for row in results["frames"] + _split(results["rows"])[0] if row.get("ratio")]
-    left = 330
-    decade = 190
+    decade = 150
+    left = max(round(6.2 * len(row["name"]) - decade * min(math.log10(row["ratio"]), 0)) for row in rows) + 16
     step = 18
     height = 18 * len(rows) + 40
     parts = ['<rect width="100%" height="100%" fill="white"/>']
@@ -59,7 +59,8 @@ def chart(results: dict[str, Any]) -> str:
             f'<path d="M{left} {y + 6}h{width:.0f}" stroke="{"#287" if width >= 0 else "#c43"}" stroke-width="12"/>',
             f'<text x="{left + max(width, 0) + 5:.0f}" y="{y + 10}">{_times(row["ratio"])}</text>',
         ]
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" style="font:12px sans-serif">'
+    size = f'width="{left + 3 * decade - 50}" height="{height}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="font:12px sans-serif">'
     return "\n".join([head, *parts, "</svg>\n"])
 
 
