@@ -109,7 +109,8 @@ def test_every_workload_runs(tmp_path, capsys):
 def test_listed_names_are_read_back():
     for form in workloads.FORMS:
         assert [tuple(form.parse(form.name.format(*values))) for values in form.listed] == list(form.listed)
-    assert list(workloads.find(["yolov8_detect", "nms  2756"])) == ["yolov8_detect 1x84x8400", "nms 2756"]
+    expected = ["yolov8_detect 1x84x8400", "yolov8_detect 1x84x8400, score 0.001", "nms 2756"]
+    assert list(workloads.find(["yolov8_detect", "nms  2756"])) == expected
 
 
 def test_a_failed_default_is_an_error(tune, spoil, capsys):

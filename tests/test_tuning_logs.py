@@ -166,9 +166,13 @@ def test_of_equal_sizes_the_same_options_win_and_then_the_newest(write):
 
 @pytest.mark.parametrize(
     ("operator", "sibling"),
-    [("sort", "argsort"), ("batched_nms", "nms"), ("yolox_detect", "yolov8_pose"), ("hog", "hog_scores")],
+    [("sort", "argsort"), ("batched_nms", "nms"), ("yolox_detect", "yolov8_detect"), ("hog", "hog_scores")],
 )
-def test_siblings_share_shipped_records(operator, sibling):
+def test_an_operator_with_no_shipped_records_takes_its_siblings(operator, sibling, monkeypatch, tmp_path):
+    lines = (choice.SHIPPED_LOGS / "cuda-sm_90.jsonl").read_text().splitlines(keepends=True)
+    kept = [line for line in lines if f'"operator": "{operator}"' not in line]
+    (tmp_path / "cuda-sm_90.jsonl").write_text("".join(kept))
+    monkeypatch.setattr(choice, "SHIPPED_LOGS", tmp_path)
     found, expected = (choice.choose(Variant(name), "cuda:sm_90", "medium") for name in (operator, sibling))
     assert found.source == expected.source != "the defaults"
     assert found.settings == {kind: fields for kind, fields in expected.settings.items() if kind != "HogScoresConfig"}
